@@ -39,3 +39,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Small tensors are arranged as large ones are."""
+    monkeypatch.setattr("minifuser.lowering.short_runs.MIN_ELEMENTS", 0)

@@ -100,7 +100,7 @@ def test_random_graphs(first):
         choose = random.Random(first << 32 | number).choice
         case, options = draw_case(choose), draw_options(choose)
         # Some rewrites are for large tensors only.
-        with mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 1 << 30]), MIN_REPEATS=2):
+        with mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 1 << 30]), MIN_COLUMNS=2):
             try:
                 check_case(case, options)
             except (AssertionError, mf.FusionError):

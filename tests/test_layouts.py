@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import minifuser as mf
-from minifuser.lowering import short_runs
 from minifuser.scheduler.device import H100, TINY
 from tests.support import build, check, check_run, randn, to_device
 
@@ -18,11 +17,6 @@ def channels_last(x):
 
 def segments(fused, inputs):
     return mf.FusionExecutorCache(build(fused, inputs)).explain(inputs).segments
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(short_runs, "MIN_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize("pitch", [43, 48])
@@ -107,22 +101,69 @@ def test_channels_last_group_norm(any_size, channels):
     check(group_norm_step, torch_group_norm_step, inputs, largest_term=64)
 
 
-def test_channels_last_group_norm_reads_its_input_twice_with_wide_vectors():
-    x = channels_last(torch.empty(6, 192, 48, 48, dtype=bf16, device="meta"))
-    first, _, last = segments(lambda x: mf.group_norm(x, 32).output, [x])
-    assert first.schedule.row_vector >= 4 and last.schedule.vector == 8  # a group's 6 channels allow 2
-    assert first.bytes_read + last.bytes_read < 2.01 * x.nbytes
+def test_channels_last_group_norm_is_one_kernel_with_wide_vectors():
+    x = channels_last(torch.empty(8, 192, 48, 48, dtype=bf16, device="meta"))
+    (segment,) = segments(lambda x: mf.group_norm(x, 32).output, [x])
+    assert segment.schedule.row_vector >= 4  # a group's 6 channels allow 2
 
 
 @pytest.mark.parametrize("function", ["sum", "prod", "amax", "amin"])
-def test_a_reduction_in_two_steps(any_size, function):
-    x = 1 + randn(70, 5, 3) / 64
-
+def test_a_reduction_over_bundles(any_size, function):
     def formula(x):
         return getattr(torch, function)(x.transpose(0, 1).flatten(1), 1)
 
-    executor = check(lambda x: getattr(mf, function)(x, (0, 2)), formula, [x])
-    assert len(executor.explain([x]).segments) == 2
+    x = 1 + randn(70, 5, 3) / 64
+    executor = check(lambda x: getattr(mf, function)(x, (0, 2)), formula, [x], launches=1)
+    assert executor.explain([x]).segments[0].schedule.bundle == 3
+    check_run(executor, formula, [1 + randn(70, 4, 6) / 64], launches=1)
+
+
+def test_an_argmax_over_bundles_takes_the_first_of_equals(any_size):
+    def fused(x):
+        return mf.argmax(mf.reshape(mf.transpose(x, 0, 1), [x.shape[1], -1]), 1)
+
+    check(fused, lambda x: x.transpose(0, 1).flatten(1).argmax(1), [randn(40, 6, 5).round()])
+
+
+@pytest.mark.parametrize("model", [H100, TINY], ids=lambda model: model.name)
+def test_batch_norm_of_small_images_updates_each_statistic_once(any_size, model):
+    def fused(x, w, b, mean, variance):
+        return mf.batch_norm(x, w, b, mean, variance, True).output
+
+    def formula(x, w, b, mean, variance):
+        return F.batch_norm(x, mean, variance, w, b, training=True)
+
+    inputs = [randn(33, 12, 7, 7), *(randn(12, seed=seed).abs() for seed in range(1, 5))]
+    executor = mf.FusionExecutorCache(build(fused, inputs), device_model=model)
+    check_run(executor, formula, inputs, launches=1)
+    assert executor.explain(inputs).segments[0].schedule.bundle == 49
+
+
+def test_results_that_lack_a_folded_axis(any_size):
+    def formula(x, outer, inner):
+        return x * outer[:, None] + inner, outer * 2, inner + 1
+
+    inputs = [randn(40, 8, 5), randn(8, seed=1), randn(5, seed=2)]
+    (segment,) = check(formula, formula, inputs, launches=1).explain(inputs).segments
+    assert segment.schedule.row_vector == 4
+
+
+@pytest.mark.parametrize("width", [3, 10, 21, 65, 127])
+def test_narrow_rows_move_as_spans(width):
+    def formula(ops):
+        def function(x, bias, scale):
+            y = ops.softmax(x + bias, 1) * scale
+            return y, y.to(torch.float32), y > 0.1
+
+        return function
+
+    rows = 20001 // width
+    inputs = [randn(rows, width, dtype=bf16), randn(rows, width, seed=1), randn(rows, 1, seed=2)]
+    executor = mf.FusionExecutorCache(build(formula(mf), inputs), device_model=TINY)
+    check_run(executor, formula(torch), inputs, launches=1)
+    assert executor.explain(inputs).segments[0].schedule.spans == (width < 64)
+    inputs[0] = randn(rows * width + 1, dtype=bf16)[1:].view(rows, width)  # out of step with the others
+    check_run(executor, formula(torch), inputs, launches=1)
 
 
 @pytest.mark.parametrize("model", [H100, TINY], ids=lambda model: model.name)

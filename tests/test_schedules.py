@@ -55,6 +55,21 @@ def grouped_sums(width):
     return fused, formula, [randn(3, 37, width), randn(3, 37, width, seed=1), randn(3, 1, width, seed=2)]
 
 
+def group_norm(output_format):
+    """Channels-last, with 10 channels a group."""
+
+    def fused(x, w, b):
+        output, _, rstd = mf.group_norm(x, 4, w, b)
+        return (mf.reshape(output, [-1]) if output_format == torch.contiguous_format else output), rstd
+
+    def formula(x, w, b):
+        output, _, rstd = torch.native_group_norm(x.contiguous(), w, b, 3, 40, 120, 4, 1e-5)
+        return (output.flatten() if output_format == torch.contiguous_format else output), rstd
+
+    x = randn(3, 40, 10, 12).contiguous(memory_format=torch.channels_last)
+    return fused, formula, [x, randn(40, seed=1), randn(40, seed=2)]
+
+
 CASES = {
     "forward": layer_norm(37, 520, bf16),
     "forward_odd": layer_norm(21, 203, torch.float32),
@@ -62,6 +77,10 @@ CASES = {
     "backward": layer_norm_backward(150, 264, bf16),
     "backward_odd": layer_norm_backward(150, 131, torch.float32),
     "backward_across_rows": layer_norm_backward(328, 24, torch.float32, transposed=True),
+    "forward_narrow": layer_norm(301, 21, bf16),
+    "backward_narrow": layer_norm_backward(301, 10, bf16),
+    "bundles": group_norm(torch.channels_last),
+    "bundles_both_ways": group_norm(torch.contiguous_format),
     "grouped_sums": grouped_sums(70),
     "softmax_long": (lambda x: mf.softmax(x, 1), lambda x: x.softmax(1), [randn(3, 4099, dtype=bf16) * 8]),
     "argmax_split_axes": (
@@ -93,6 +112,9 @@ def features(s):
     yield team, s.row_loop, s.teams > 1
     yield s.shifted, s.hold, min(s.stages, 2)
     yield "owners", s.has_owners, team
+    yield "spans", s.spans, s.stages if s.spans else 0, s.row_loop
+    yield "bundles", s.bundle > 1, team, s.threads % 32 == 0
+    yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
     yield "hoist", s.hoist, s.row_loop
     yield "layout", s.across_rows, s.row_vector > 1
@@ -110,7 +132,7 @@ def covering(schedules, seed):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_legal_schedules_agree_with_torch(name):
+def test_legal_schedules_agree_with_torch(name, any_size):
     fused, formula, inputs = CASES[name]
     fusion, options = build(fused, inputs), []
 

@@ -28,6 +28,13 @@ def literal(value: object, dtype: torch.dtype) -> str:
     return f"{C_TYPES[dtype]}(bit_cast<float>({bits:#x}u))"
 
 
+def _by_count(division: Scalar) -> bool:
+    """Whether it divides a float32 by a size."""
+    divisor = division.operands[1]
+    is_size = divisor.op == "convert" and divisor.operands[0].op == "index" and not divisor.axes
+    return is_size and division.dtype == torch.float32
+
+
 class Expressions:
     """`k` and `j` count along a thread's vector of rows and of columns. An expression is written for a
     place in the kernel, given as the string of those two loops that are open there."""
@@ -120,6 +127,8 @@ class Expressions:
                 return f"{guard} ? {loaded} : 0" if guard else loaded
             case "random":
                 return f"draw_one({operands[0]}, {self.index(scalar.index, loops)})"
+            case "div" if self.varies_with_k(scalar) and self.body.per_row(scalar) and _by_count(scalar):
+                return f"divide_by_count({operands[0]}, {operands[1]})"
             case "narrow":
                 assert isinstance(scalar.detail, torch.dtype)
                 return f"round_to<{C_TYPES[scalar.detail]}>({operands[0]})"

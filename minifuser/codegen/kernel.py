@@ -9,14 +9,14 @@ import torch
 from minifuser.codegen.expressions import Expressions
 from minifuser.codegen.helpers import helpers_for, identifiers
 from minifuser.codegen.parameters import Parameters
-from minifuser.codegen.statements import Statements
+from minifuser.codegen.statements import Statements, edge_code
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.lowering.arrange import Arrangement
 from minifuser.lowering.body import Body
 from minifuser.lowering.online import make_online
 from minifuser.scheduler.geometry import FINISH_THREADS
 from minifuser.scheduler.problem import Traits
-from minifuser.scheduler.schedule import BARRIER_BYTES, Schedule, round_up, shared_layout
+from minifuser.scheduler.schedule import BARRIER_BYTES, Schedule, round_up, shared_layout, span_spacing
 
 _TEMPLATE = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""), undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -41,6 +41,7 @@ def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Ke
     parameters = Parameters(body, arrangement.wide_index, bool(letter_bytes or body.column_reductions))
     expressions = Expressions(body, parameters, schedule.row_vector)
     statements = Statements(arrangement, schedule, expressions)
+    memory = statements.memory
     name = "_".join(["minifuser", kind_of(traits), *_main_ops(body)])
     if body.column_reductions:
         statements.state("ColumnSums", body.column_reductions)
@@ -49,11 +50,13 @@ def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Ke
         "row_axes": expressions.split_axes("row", body.kept),
         "column_axes": expressions.split_axes("col", body.reduced),
         "phase": [parameters.size(size) for size in arrangement.phase or () if schedule.shifted],
-        "staged": statements.staged_loads(),
-        "hoisted": statements.item_loads(statements.hoisted),
-        "held": statements.item_loads([load for load in statements.held if not load.operands]),
-        "row_loads": statements.row_loads(),
-        "take_row_loads": statements.take_row_loads(),
+        "staged": memory.staged_loads(),
+        "span_stores": memory.span_stores(),
+        "hoisted": memory.item_loads(memory.hoisted),
+        "held": memory.item_loads([load for load in memory.held if not load.operands]),
+        "row_loads": memory.row_loads(),
+        "take_row_loads": memory.take_row_loads(),
+        "edge": edge_code(arrangement, schedule, expressions),
         "passes": [statements.pass_code(number) for number in range(len(statements.passes))],
         "row_stores": statements.row_stores(),
         "finish": statements.finish(all_groups=False),
@@ -75,13 +78,14 @@ def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Ke
     )
     layout = shared_layout(traits, schedule)
     code = helpers_for(code) + "\n" + _indent(code)
-    derived = ("threads", "lanes_in_warp", "warps", "slots")
+    derived = ("threads", "lanes_in_warp", "warps", "slots", "edges")
     constants = {
         **{field.upper(): getattr(schedule, field) for field in (*schedule._fields, *derived)},
         "MAILBOX_OFFSET": BARRIER_BYTES,
         "MAILBOX_BYTES": layout.mailbox_bytes,
         "SCRATCH_OFFSET": layout.scratch_offset,
         "COLUMN_PITCH": layout.column_pitch,
+        "SPACING": span_spacing(traits, schedule),
         "E4M3_SATURATES": _E4M3_SATURATES,
     }
     used = identifiers(code)

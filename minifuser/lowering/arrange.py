@@ -11,6 +11,7 @@ from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis, Variable
+from minifuser.lowering.short_runs import fold_short_run
 from minifuser.lowering.signature import VECTOR_BYTES
 
 ACCESSES = ("load", "store", "random")
@@ -40,15 +41,18 @@ class Arrangement:
     column_divisor: int
     # For rows that start at any alignment: the offset of the first row, and the step to the next.
     phase: tuple[Size, Size] | None
+    dense: bool  # those rows lie end to end from the first, in one group
+    bundle: int  # each row reduction also runs over this many neighbouring rows
     wide_index: bool
 
 
 def arrange(body: Body, facts: Facts) -> Arrangement:
-    body = _merge_axes(body)
+    body, bundle = fold_short_run(_merge_axes(body), facts)
     votes = _contiguity_votes(body, facts)
-    if not body.having("reduce"):
+    if not body.having("reduce") and not body.kept:
         body = _split_pointwise(body, votes, facts)
     kept, reduced = (tuple(sorted(axes, key=votes.__getitem__)) for axes in (body.kept, body.reduced))
+    kept = body.kept if bundle > 1 else kept  # the rows of a bundle must stay neighbours
     body = replace(body, kept=kept, reduced=reduced)
     row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (kept, reduced))
 
@@ -68,6 +72,7 @@ def arrange(body: Body, facts: Facts) -> Arrangement:
     }
     form = {} if lead is None else indexing.linear_form(lead.index)
     phase = None if lead is None else (form.get(None, 0), form.get(kept[-1], 0) if kept else 0)
+    dense = phase is not None and phase == (0, reduced[0].extent) and not body.grouped
     return Arrangement(
         body,
         accesses,
@@ -75,7 +80,9 @@ def arrange(body: Body, facts: Facts) -> Arrangement:
         transposed=bool(row_votes and column_votes),
         row_divisor=row_divisor,
         column_divisor=column_divisor,
-        phase=phase,
+        phase=phase if phase and not facts.less(reduced[0].extent, MIN_SHIFTED_WIDTH) else None,
+        dense=dense,
+        bundle=bundle,
         wide_index=_needs_wide_index(body, facts),
     )
 
@@ -99,21 +106,7 @@ def _merge_axes(body: Body) -> Body:
             substitutions.update({**dict.fromkeys(run, 0), run[-1]: axis.expr})
         groups.append(tuple(merged))
 
-    def rename(expr: Size) -> Size:
-        return sizes.substitute(expr, lambda atom: substitutions.get(atom, atom.expr))
-
-    def change(_: Scalar, scalar: Scalar) -> Scalar:
-        if scalar.index == 0 and not scalar.mask and not scalar.over:
-            return scalar
-        over = indexing.variables(*(substitutions[axis] for axis in scalar.over))
-        return replace(
-            scalar,
-            index=rename(scalar.index),
-            mask=tuple(map(rename, scalar.mask)),
-            over=frozenset(axis for axis in over if isinstance(axis, Axis)),
-        )
-
-    return Body(groups[0], groups[1], groups[2], body.rewrite(change).stores)
+    return Body(groups[0], groups[1], groups[2], body.substitute(substitutions).stores)
 
 
 def _adjacent(
@@ -123,17 +116,10 @@ def _adjacent(
     return pinned.isdisjoint((a, b)) and all(form.get(a, 0) == form.get(b, 0) * b.extent for form in forms)
 
 
-def large_accesses(body: Body) -> list[Scalar]:
-    """Those that cover the most axes. They carry nearly all the traffic."""
-    accesses = body.having("store") + body.having("load")
-    most = max(len(access.axes) for access in accesses)
-    return [access for access in accesses if len(access.axes) == most]
-
-
 def _contiguity_votes(body: Body, facts: Facts) -> Counter[Axis]:
     """For each axis, the bytes a point of the domain moves through accesses that are densest along it."""
     votes: Counter[Axis] = Counter()
-    for access in large_accesses(body):
+    for access in body.large_accesses:
         form = indexing.linear_form(access.index)
         best: tuple[Axis, Size] | None = None
         for axis in reversed([axis for axis in body.axes if axis in form]):
@@ -150,7 +136,7 @@ def _split_pointwise(body: Body, votes: Counter[Axis], facts: Facts) -> Body:
     if len(body.axes) < 2 or not votes:
         return body
     ((inner, _),) = votes.most_common(1)
-    widest = VECTOR_BYTES // min(access.itemsize for access in large_accesses(body))
+    widest = VECTOR_BYTES // min(access.itemsize for access in body.large_accesses)
     odd = not facts.divides(widest, inner.extent) and not facts.less(inner.extent, MIN_SHIFTED_WIDTH)
     if len(votes) > 1 or odd:
         return replace(body, kept=tuple(axis for axis in body.axes if axis is not inner), reduced=(inner,))
@@ -183,9 +169,9 @@ def _is_aligned_and_whole(access: Scalar, facts: Facts) -> bool:
 
 def _phase_lead(body: Body, facts: Facts) -> Scalar | None:
     """A large access that walks evenly spaced, contiguous rows."""
-    if len(body.reduced) != 1 or facts.less(body.reduced[0].extent, MIN_SHIFTED_WIDTH):
+    if len(body.reduced) != 1:
         return None
-    for access in large_accesses(body):
+    for access in body.large_accesses:
         form = indexing.linear_form(access.index)
         pitch = form.get(body.kept[-1], 0) if body.kept else 0
         rows = indexing.flatten_axes(body.grouped + body.kept)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import torch
 
 from minifuser.ir import sizes
 from minifuser.ir.graph import topological
-from minifuser.ir.sizes import Size
+from minifuser.ir.sizes import Atom, Size
 from minifuser.lowering.indexing import Axis, Mask, variables
 from minifuser.lowering.signature import Buffer
 
@@ -28,7 +28,7 @@ class Scalar:
     | after | | a value, and a checked one that must be computed although the value may not use it |
     | load | a `Buffer`, read at `index` where `mask` holds | the checked values that those use |
     | random | | the seed, then as for a load; `index` is the counter |
-    | store | a `Buffer`, written at `index` | the value |
+    | store | a `Buffer`, written at `index` where `mask` holds | the value |
     | convert | | a value of another dtype |
     | narrow | a half dtype | a float32 |
     | reduce | an accumulator of accumulators.cuh | its terms; the result is read through a field |
@@ -99,6 +99,13 @@ class Body:
         return [scalar for scalar in self.scalars if scalar.op in ops]
 
     @cached_property
+    def large_accesses(self) -> list[Scalar]:
+        """Those that cover the most axes. They carry nearly all the traffic."""
+        accesses = self.having("store") + self.having("load")
+        most = max(len(access.axes) for access in accesses)
+        return [access for access in accesses if len(access.axes) == most]
+
+    @cached_property
     def row_reductions(self) -> list[Scalar]:
         return [scalar for scalar in self.having("reduce") if scalar.over == set(self.reduced)]
 
@@ -140,3 +147,22 @@ class Body:
         for scalar in self.scalars:
             new[scalar] = change(scalar, replace(scalar, operands=tuple(new[x] for x in scalar.operands)))
         return replace(self, stores=tuple(new[store] for store in self.stores))
+
+    def substitute(self, positions: Mapping[Atom, Size]) -> Body:
+        """Its scalars in terms of other axes. The caller puts those in the lists."""
+
+        def rename(expr: Size) -> Size:
+            return sizes.substitute(expr, lambda atom: positions.get(atom, atom.expr))
+
+        def change(_: Scalar, scalar: Scalar) -> Scalar:
+            if scalar.index == 0 and not scalar.mask and not scalar.over:
+                return scalar
+            over = variables(*(rename(axis.expr) for axis in scalar.over))
+            return replace(
+                scalar,
+                index=rename(scalar.index),
+                mask=tuple(map(rename, scalar.mask)),
+                over=frozenset(axis for axis in over if isinstance(axis, Axis)),
+            )
+
+        return self.rewrite(change)

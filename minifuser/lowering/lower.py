@@ -52,9 +52,6 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
     if len(nodes) > MAX_VALUES or buffers > MAX_BUFFERS or len(reductions) > MAX_REDUCTIONS:
         raise Refusal("the kernel would be too large")
 
-    if any(x.op == "stored" and not is_leaf(x) for node in nodes if not is_leaf(node) for x in node.operands):
-        raise Refusal("it reads wider vectors if a small operand is first stored expanded")
-
     # Whatever can serve as the anchor is the largest tensor for all sizes, so this needs no guard.
     candidates = [node.operands[0] for node in reductions] or list(targets)
     anchor = max(candidates, key=lambda node: graph.facts.example(sizes.product(node.shape)))

@@ -15,7 +15,7 @@ class Pass:
     carried: list[Scalar]  # costly values that a later pass needs, and gets from registers
 
 
-def split_passes(body: Body, carry: bool) -> list[Pass]:
+def split_passes(body: Body, carry: bool, carry_loads: bool = False) -> list[Pass]:
     """The last pass has row values only. Stores of row values are left for after it."""
     stores = [store for store in body.stores if store not in body.deferred]
     needed = topological([*stores, *body.column_reductions])
@@ -26,6 +26,11 @@ def split_passes(body: Body, carry: bool) -> list[Pass]:
     turn |= {
         x: last for x in turn if x in body.column_reductions or (x.op == "store" and x.buffer.role == "input")
     }
+
+    def is_costly(value: Scalar) -> bool:
+        if value.op == "load":
+            return carry_loads and not body.per_column(value)
+        return value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly
 
     passes: list[Pass] = []
     computed_in: dict[Scalar, Pass] = {}
@@ -49,7 +54,7 @@ def split_passes(body: Body, carry: bool) -> list[Pass]:
         for value in current.values:
             if value in computed_in and value not in computed_in[value].carried:
                 computed_in[value].carried.append(value)
-            elif carry and value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly:
+            elif carry and is_costly(value):
                 computed_in.setdefault(value, current)
         passes.append(current)
     return passes

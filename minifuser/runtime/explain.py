@@ -14,7 +14,7 @@ from minifuser.runtime.program import Program
 from minifuser.scheduler.schedule import Schedule
 from minifuser.scheduler.segmenter import footprint
 
-_UNLISTED = ("input", "scalar", "constant", "output", "convert", "size_value", "stored")
+_UNLISTED = ("input", "scalar", "constant", "output", "convert", "size_value")
 
 
 @dataclass(frozen=True)

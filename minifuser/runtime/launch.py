@@ -101,10 +101,10 @@ class Planner:
             scratch = groups * geometry.chunks * width * step.traits.column_state_bytes
             scratch += geometry.grid * step.kernel.letter_bytes * step.traits.exchanges
             spans = (*spans, scratch) if scratch else spans
-            main = self._backend.launcher(step.functions[0], step.entries[0], geometry.grid, spans, False)
+            early = groups * rows * width >= EARLY_LAUNCH_ELEMENTS
+            main = self._backend.launcher(step.functions[0], step.entries[0], geometry.grid, spans, early)
             finish = None
             if geometry.finish_grid:
-                early = groups * rows * width >= EARLY_LAUNCH_ELEMENTS
                 finish = self._backend.launcher(
                     step.functions[1], step.entries[1], geometry.finish_grid, spans, early
                 )

@@ -10,7 +10,6 @@ from minifuser.ir.fusion import Fusion
 from minifuser.lowering.arrange import Arrangement, arrange
 from minifuser.lowering.concretize import ConcreteGraph, concretize
 from minifuser.lowering.facts import Bindings
-from minifuser.lowering.short_runs import widen_short_runs
 from minifuser.lowering.signature import Signature
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
@@ -48,7 +47,7 @@ class Program:
 
 
 def build_program(fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic) -> Program:
-    graph = widen_short_runs(concretize(fusion, signature))
+    graph = concretize(fusion, signature)
     segments = segment(graph, device)
     arrangements = [arrange(each.body, graph.facts) for each in segments]
     traits = [describe_traits(arrangement) for arrangement in arrangements]

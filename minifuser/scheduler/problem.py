@@ -1,10 +1,11 @@
 """What a heuristic is told about a kernel: counts and bytes, not the formula."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minifuser.lowering.arrange import Access, Arrangement, large_accesses
+from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.online import make_online
 from minifuser.lowering.passes import Pass, split_passes
@@ -23,6 +24,9 @@ class Traits:
     row_divisor: int
     column_divisor: int
     shiftable: bool
+    span_loads: tuple[int, ...]  # the itemsizes of those whose rows lie end to end from an aligned address
+    span_stores: tuple[int, ...]
+    bundle: int
     exchanges: int  # row reductions that wait for one another
     online_exchanges: int  # the same, with online statistics
     reading_passes: int  # passes over the columns, with online statistics
@@ -38,12 +42,15 @@ class Traits:
 
 class Problem(NamedTuple):
     traits: Traits
-    rows: int  # in all groups, rounded up to a power of two so that nearby counts share a schedule
+    rows: int  # in all groups, rounded up so that nearby counts share a schedule
     width: int
 
 
 def make_problem(traits: Traits, rows: int, width: int) -> Problem:
-    return Problem(traits, 1 << (rows - 1).bit_length(), width)
+    step = 1 << (rows - 1).bit_length()
+    if traits.bundle > 1:  # its tiles are few, and of any size
+        step = max(1, step // 16)
+    return Problem(traits, rows + -rows % step, width)
 
 
 def state_bytes(reductions: list[Scalar]) -> int:
@@ -84,18 +91,27 @@ def describe_traits(arrangement: Arrangement) -> Traits:
     def accesses(loads: list[Scalar]) -> tuple[Access, ...]:
         return tuple(arrangement.accesses[load.place] for load in loads)
 
+    def spanned(moves: Iterable[Scalar]) -> tuple[int, ...]:
+        return tuple(
+            x.itemsize for x in moves if arrangement.dense and arrangement.accesses[x.place].in_phase
+        )
+
+    stageable = [load for load in read if is_stageable(body, load)]
     return Traits(
         columns_contiguous=arrangement.columns_contiguous,
         transposed=arrangement.transposed,
-        full_vector=VECTOR_BYTES // max(access.itemsize for access in large_accesses(body)),
+        full_vector=VECTOR_BYTES // max(access.itemsize for access in body.large_accesses),
         row_divisor=arrangement.row_divisor,
         column_divisor=arrangement.column_divisor,
         shiftable=arrangement.phase is not None,
+        span_loads=spanned(stageable),
+        span_stores=spanned(body.stores),
+        bundle=arrangement.bundle,
         exchanges=max(body.depths.values()),
         online_exchanges=max(online.depths.values()),
         reading_passes=sum(bool(each.sinks) for each in online_passes),
         streamed=accesses([load for load in read if is_streamed(body, load)]),
-        stageable=accesses([load for load in read if is_stageable(body, load)]),
+        stageable=accesses(stageable),
         revisited=accesses(revisited(body, split_passes(body, carry=False))),
         shared_by_rows=accesses([load for load in read if body.per_column(load)]),
         carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_passes for value in each.carried),

@@ -1,5 +1,6 @@
 """`Schedule`: how one kernel is laid over the GPU. Every legal schedule gives the right answer."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.problem import Problem, Traits
 
 BARRIER_BYTES = 16  # two mbarriers, at the start of shared memory
+SPAN_ITEM_STEP = 4  # their items are single elements, so an exact count would take a kernel for each width
 
 
 class Schedule(NamedTuple):
@@ -27,10 +29,12 @@ class Schedule(NamedTuple):
     # In shared memory: the current row and those being prefetched, or the first steps of a reread row.
     stages: int = 0
     row_loop: bool = False  # a resident grid walks the rows
-    shifted: bool = False  # each row's vectors start at the aligned address before it
+    shifted: bool = False  # each row's vectors start at an aligned address, and its two edges move singly
     hoist: bool = False  # values that all rows share are loaded once, into registers
     online: bool = False  # see lowering/online.py
     blocks_per_sm: int = 0  # caps registers so that this many fit; a resident grid has no more
+    spans: bool = False  # a block moves its rows through shared memory as one run of aligned vectors
+    bundle: int = 1  # the neighbouring rows that share each total; see lowering/short_runs.py
 
     @property
     def threads(self) -> int:
@@ -42,7 +46,9 @@ class Schedule(NamedTuple):
 
     @property
     def lanes_in_warp(self) -> int:
-        return min(self.lanes, max(1, WARP // self.teams) if self.across_rows else WARP)
+        if not self.across_rows:
+            return min(self.lanes, WARP)
+        return 1 if WARP % self.teams else min(self.lanes, WARP // self.teams)
 
     @property
     def warps(self) -> int:
@@ -62,14 +68,22 @@ class Schedule(NamedTuple):
     def has_owners(self) -> bool:
         """Whether one thread combines each row's accumulators for all, at the price of a second barrier."""
         many_senders = self.spread or self.warps * self.cluster > 4
-        return many_senders and self.row_vector > 1 and self.lanes % self.row_vector == 0
+        return (self.bundle > 1 or (many_senders and self.row_vector > 1)) and self.lanes >= self.row_vector
+
+    @property
+    def edges(self) -> int:
+        """The single elements of a shifted row that a thread may have to take."""
+        return -(-2 * (self.vector - 1) * self.shifted // self.lanes)
+
+    @property
+    def item_step(self) -> int:
+        return SPAN_ITEM_STEP if self.spans else 1
 
     def vectors_in(self, width: int) -> int:
-        """A shifted row may start anywhere in its first vector."""
-        return -(-(width + (self.vector - 1) * self.shifted) // self.vector)
+        return width // self.vector if self.shifted else -(-width // self.vector)
 
     def items_to_cover(self, width: int) -> int:
-        return -(-self.vectors_in(width) // (self.lanes * self.cluster))
+        return round_up(-(-self.vectors_in(width) // (self.lanes * self.cluster)), self.item_step)
 
     def __str__(self) -> str:
         defaults = self._field_defaults
@@ -122,6 +136,8 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def stage_bytes(traits: Traits, schedule: Schedule) -> int:
+    if schedule.spans:
+        return sum(traits.span_loads) * schedule.items * schedule.threads
     tiles = (
         tile_of(access, schedule)
         for access in (traits.revisited if schedule.hold == "reread" else traits.stageable)
@@ -133,15 +149,24 @@ def shared_layout(traits: Traits, schedule: Schedule) -> SharedLayout:
     senders = schedule.warps * schedule.cluster
     if schedule.has_owners:
         senders = max(schedule.warps + schedule.cluster, schedule.spread * schedule.threads // schedule.slots)
-    mailbox = round_up((senders > 1) * senders * schedule.slots * traits.row_state_bytes, VECTOR_BYTES)
+    sends = senders > 1 or schedule.has_owners
+    mailbox = round_up(sends * senders * schedule.slots * traits.row_state_bytes, VECTOR_BYTES)
     exchanges = traits.online_exchanges if schedule.online else traits.exchanges
     used_again = exchanges > 1 or schedule.row_loop or (schedule.spread and not schedule.has_owners)
     offset = round_up(BARRIER_BYTES + (2 if used_again else 1) * mailbox, 128)
-    pitch = (schedule.block_columns + schedule.block_columns // WARP) | 1  # padded against bank conflicts
-    scratch = max(
-        schedule.stages * stage_bytes(traits, schedule), schedule.teams * pitch * traits.column_state_bytes
-    )
+    columns = schedule.block_columns + schedule.shifted * schedule.vector
+    pitch = (columns + columns // WARP) | 1  # padded against bank conflicts
+    staged = schedule.stages * stage_bytes(traits, schedule)
+    staged += schedule.spans * sum(traits.span_stores) * schedule.items * schedule.threads
+    scratch = max(staged, schedule.teams * pitch * traits.column_state_bytes)
     return SharedLayout(mailbox, offset, pitch, offset + scratch if mailbox or scratch else 0)
+
+
+def span_spacing(traits: Traits, schedule: Schedule) -> int:
+    """How many rows of a span lie between the teams of a warp, so that they fall in different banks."""
+    if not schedule.spans or schedule.lanes >= WARP:
+        return 1
+    return math.gcd(max(1, schedule.lanes // traits.column_divisor), schedule.threads // WARP)
 
 
 def _is_power_of_two(count: int) -> bool:
@@ -153,11 +178,17 @@ def why_illegal(schedule: Schedule, problem: Problem, device: DeviceModel) -> st
     in_warp = s.lanes_in_warp
     needed_items = s.items_to_cover(problem.width)
     shared = shared_layout(traits, s).total_bytes
+    narrowest = min(traits.span_loads + traits.span_stores, default=1)
     rules = {
-        "a block is whole warps": s.threads % WARP == 0 and s.threads <= MAX_THREADS,
-        "a team tiles its warps": _is_power_of_two(in_warp)
-        and s.lanes % in_warp == 0
-        and (not s.across_rows or _is_power_of_two(s.teams)),
+        "a block fits a launch": s.threads <= MAX_THREADS,
+        "lanes that shuffle fill their warps": s.threads % WARP == 0 or (s.across_rows and in_warp == 1),
+        "a team tiles its warps": _is_power_of_two(in_warp) and s.lanes % in_warp == 0,
+        "a block's owners add up whole bundles": s.bundle == traits.bundle
+        and (s.bundle == 1 or (s.has_owners and s.slots % s.bundle == 0)),
+        "a span is dense, and starts at an aligned address": not s.spans
+        or (bool(traits.span_loads) and s.teams * traits.column_divisor * narrowest % VECTOR_BYTES == 0),
+        "a span waits in one block's shared memory, and is taken an element at a time": not s.spans
+        or (s.hold, s.cluster, s.vector, s.row_vector, s.across_rows) == ("shared", 1, 1, 1, False),
         "vectors divide the innermost axes": traits.row_divisor % s.row_vector == 0
         and (s.shifted or traits.column_divisor % s.vector == 0),
         "only evenly spaced, contiguous rows can be shifted": not s.shifted

@@ -1,8 +1,8 @@
 """Cuts a concrete graph into kernels.
 
-Results, reductions and `stored` nodes are the roots. Each, in order, joins an earlier kernel if lowering
-takes the two together, or else starts a new one. The pointwise values that a root needs are computed again
-in its kernel, unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
+Results and reductions are the roots. Each, in order, joins an earlier kernel if lowering takes the two
+together, or else starts a new one. The pointwise values that a root needs are computed again in its kernel,
+unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
 """
 
 from dataclasses import dataclass, field, replace
@@ -19,8 +19,8 @@ from minifuser.lowering.layout import dense_strides
 from minifuser.lowering.lower import MAX_BUFFERS, MAX_VALUES, Refusal, lower
 from minifuser.lowering.signature import Buffer
 from minifuser.lowering.simplify import VIEWS, is_exact
+from minifuser.scheduler.column_sums import column_sum_capacity
 from minifuser.scheduler.device import DeviceModel
-from minifuser.scheduler.heuristics import column_sum_capacity
 from minifuser.scheduler.problem import state_bytes
 
 MAX_CANDIDATES = 4  # the earlier kernels that a root tries
@@ -105,13 +105,7 @@ class _Segmenter:
         """An output that no kernel has to do with yet waits for the one that computes its value anyway."""
         consumed = {operand for node in nodes if node.op != "output" for operand in node.operands}
         waiting: dict[Node, list[Node]] = {}
-        after_reduction: set[Node] = set()
-        for node in nodes:
-            if node.op == "reduce" or not after_reduction.isdisjoint(node.operands):
-                after_reduction.add(node)
-        roots = [node for node in nodes if node.op in ("reduce", "stored", "output")]
-        # Expanded operands that need only inputs share a first kernel, so that they come between no others.
-        for root in sorted(roots, key=lambda node: node.op != "stored" or node in after_reduction):
+        for root in (node for node in nodes if node.op in ("reduce", "output")):
             if root.op == "output" and root.operands[0] in consumed and not self._related(root):
                 waiting.setdefault(root.operands[0], []).append(root)
             else:
@@ -140,7 +134,7 @@ class _Segmenter:
         self._store_what_pays(root, before=max(related, default=0))
         needs = [self.owner[node] for node in self._cone(root) if node in self.owner]
         last = len(self.segments) - 1
-        if last >= 0 and (root.op == "stored" or not (root.shape and self.segments[last].body.axes)):
+        if last >= 0 and not (root.shape and self.segments[last].body.axes):
             related.add(last)  # a small value rides along with anything that it lines up with
         candidates = sorted((i for i in related.union(needs) if i >= max(needs, default=0)), reverse=True)
         for index in candidates[:MAX_CANDIDATES]:

@@ -1,6 +1,7 @@
 """A spread of the legal schedules of a problem, for tests and tuning sweeps."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from minifuser.scheduler.device import WARP, DeviceModel
@@ -11,7 +12,8 @@ MAX_ELEMENTS_PER_THREAD = 256
 
 
 def legal_schedules(problem: Problem, device: DeviceModel) -> list[Schedule]:
-    candidates = (variant for base in _layouts(problem) for variant in _variants(base, problem, device))
+    variants = (variant for base in _layouts(problem) for variant in _variants(base, problem, device))
+    candidates = itertools.chain(variants, _spans(problem))
     return [
         schedule for schedule in dict.fromkeys(candidates) if why_illegal(schedule, problem, device) is None
     ]
@@ -30,12 +32,26 @@ def _layouts(problem: Problem) -> Iterator[Schedule]:
         vectors.append((full, 1, True))
     for (vector, row_vector, shifted), threads in itertools.product(vectors, (64, 128, 256, 512, 1024)):
         for lanes in (1 << power for power in range(threads.bit_length())):
-            if lanes * vector < 2 * problem.width or lanes == 1:
+            if traits.bundle > 1:
+                teams = threads // lanes * (traits.bundle // math.gcd(traits.bundle, row_vector))
+                fitting = max(row_vector, min(threads // teams, -(-problem.width // vector)))
+                if teams * row_vector <= 512:
+                    yield Schedule(fitting, teams, 1, vector, row_vector, True, bundle=traits.bundle)
+            elif lanes * vector < 2 * problem.width or lanes == 1:
                 base = Schedule(lanes, threads // lanes, 1, vector, row_vector, shifted=shifted)
                 if traits.columns_contiguous or lanes >= WARP:
                     yield base
                 if not traits.columns_contiguous or traits.transposed:
                     yield base._replace(across_rows=True)
+
+
+def _spans(problem: Problem) -> Iterator[Schedule]:
+    hoists = {False, bool(problem.traits.shared_by_rows)}
+    for threads, power, hoist in itertools.product((64, 128, 256, 512), range(7), hoists):
+        base = Schedule(1 << power, threads >> power, 1, hold="shared", stages=1, hoist=hoist, spans=True)
+        base = base._replace(items=base.items_to_cover(problem.width))
+        if base.lanes <= problem.width and base.items <= MAX_ELEMENTS_PER_THREAD // 4:
+            yield from (base, *(base._replace(row_loop=True, stages=stages) for stages in (1, 2, 3)))
 
 
 def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator[Schedule]:

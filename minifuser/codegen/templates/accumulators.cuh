@@ -1,5 +1,4 @@
-// Accumulators. `add` takes one vector of terms, and `live` has a bit for each term that counts. `merge`
-// takes another accumulator.
+// Accumulators. `add` takes one vector of terms, and `merge` another accumulator.
 
 template <class T> __forceinline__ T lowest() {
   if constexpr (is_float<T>) return -bit_cast<float>(0x7f800000); else return T(T(-1) < 0 ? 1ull << (8 * sizeof(T) - 1) : 0);
@@ -10,35 +9,34 @@ template <class T> __forceinline__ T highest() {
 }
 
 // Terms meet each other before they meet a total that may be far larger.
-template <class Accumulator, class T> __forceinline__ void add_terms(Accumulator& total, const T* terms, unsigned live) {
-  Accumulator part;
-  if (live & 1) part = {terms[0]};
+template <class Accumulator, class T, int N> __forceinline__ void add_terms(Accumulator& total, const T (&terms)[N]) {
+  Accumulator part{terms[0]};
   #pragma unroll
-  for (int j = 1; j < VECTOR; ++j) if (live >> j & 1) part.merge({terms[j]});
+  for (int j = 1; j < N; ++j) part.merge({terms[j]});
   total.merge(part);
 }
 
 template <class T> struct alignas(4) alignas(T) Sum {
   T value = 0;
-  void add(const T* terms, unsigned live) { add_terms(*this, terms, live); }
+  template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
   void merge(Sum other) { value = plus(value, other.value); }
 };
 
 template <class T> struct alignas(4) alignas(T) Product {
   T value = 1;
-  void add(const T* terms, unsigned live) { add_terms(*this, terms, live); }
+  template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
   void merge(Product other) { value = times(value, other.value); }
 };
 
 template <class T> struct alignas(4) alignas(T) Max {
   T value = lowest<T>();
-  void add(const T* terms, unsigned live) { add_terms(*this, terms, live); }
+  template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
   void merge(Max other) { value = maximum(value, other.value); }
 };
 
 template <class T> struct alignas(4) alignas(T) Min {
   T value = highest<T>();
-  void add(const T* terms, unsigned live) { add_terms(*this, terms, live); }
+  template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
   void merge(Min other) { value = minimum(value, other.value); }
 };
 
@@ -46,9 +44,9 @@ template <class T> struct alignas(4) alignas(T) Min {
 template <class T, bool LARGEST> struct Extreme {
   T value = LARGEST ? lowest<T>() : highest<T>();
   long long index = highest<long long>();
-  void add(const T* terms, const long long* indices, unsigned live) {
+  template <int N> void add(const T (&terms)[N], const long long* indices) {
     #pragma unroll
-    for (int j = 0; j < VECTOR; ++j) if (live >> j & 1) merge({terms[j], indices[j]});
+    for (int j = 0; j < N; ++j) merge({terms[j], indices[j]});
   }
   void merge(Extreme other) {
     const bool ours_nan = value != value, theirs_nan = other.value != other.value;
@@ -67,20 +65,17 @@ template <class T> struct Moments {
   static T inverse(T count) {
     if constexpr (sizeof(T) == 4) return quick_reciprocal(count); else return 1 / count;
   }
-  __forceinline__ void add(const T* terms, unsigned live) {
-    if constexpr (VECTOR == 1) {
+  template <int N> __forceinline__ void add(const T (&terms)[N]) {
+    if constexpr (N == 1) {
       const T gap = terms[0] - mean;
       mean = fma(gap, inverse(count += 1), mean);
       squares = fma(gap, terms[0] - mean, squares);
     } else {
       Sum<T> sum;
-      sum.add(terms, live);
-      Moments part{T(__popc(live))};
-      part.mean = sum.value * (live == (1 << VECTOR) - 1 ? T(1) / VECTOR : inverse(part.count));
+      sum.add(terms);
+      Moments part{N, sum.value * (T(1) / N)};
       #pragma unroll
-      for (int j = 0; j < VECTOR; ++j) {
-        if (live >> j & 1) part.squares = fma(terms[j] - part.mean, terms[j] - part.mean, part.squares);
-      }
+      for (int j = 0; j < N; ++j) part.squares = fma(terms[j] - part.mean, terms[j] - part.mean, part.squares);
       merge(part);
     }
   }
@@ -100,13 +95,13 @@ template <class T> struct ExpSum {
   static T decay(T x) {
     if constexpr (sizeof(T) == 4) return quick_exp2(x * 1.44269504f); else return exp(x);
   }
-  __forceinline__ void add(const T* terms, unsigned live) {
+  template <int N> __forceinline__ void add(const T (&terms)[N]) {
     T top = peak, part = 0;
     #pragma unroll
-    for (int j = 0; j < VECTOR; ++j) if (live >> j & 1) top = fmax(top, terms[j]);
+    for (int j = 0; j < N; ++j) top = fmax(top, terms[j]);
     top = fmin(top, LIMIT);
     #pragma unroll
-    for (int j = 0; j < VECTOR; ++j) if (live >> j & 1) part += decay(terms[j] - top);
+    for (int j = 0; j < N; ++j) part += decay(terms[j] - top);
     total = fma(total, decay(peak - top), part), peak = top;
   }
   __forceinline__ void merge(ExpSum other) {

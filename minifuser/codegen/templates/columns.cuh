@@ -1,23 +1,27 @@
 // Column reductions: each block writes a row of partial sums, and a second kernel adds those up.
 
-// Adds up the teams of a block, through shared memory, into one row of partial sums.
+// Where a team leaves the sums of one of the block's columns.
+template <class State> __forceinline__ State& team_sum(int team, int at) {
+  return reinterpret_cast<State*>(shared_memory() + SCRATCH_OFFSET)[team * COLUMN_PITCH + at + at / 32];
+}
+
+// Adds up the teams of a block, through shared memory, into one row of partial sums. A row's vectors cover the
+// columns from `head` to `end`. Those of several teams start at different columns, so they are left by column.
 template <class State> __forceinline__ void write_partials(
-    State* partials, const State (&sums)[ITEMS][VECTOR], int team, int lane, int shift, index_t width) {
-  State* scratch = reinterpret_cast<State*>(shared_memory() + SCRATCH_OFFSET);
-  constexpr int SPAN = LANES * VECTOR;
-  __syncthreads();
+    State* partials, const State (&sums)[ITEMS][VECTOR], int team, int lane, int head, index_t end, index_t width) {
+  constexpr int STEP = LANES * VECTOR;
   #pragma unroll
   for (int n = 0; n < ITEMS * VECTOR; ++n) {
-    const int at = n / VECTOR * SPAN + lane * VECTOR + n % VECTOR - (TEAMS > 1 ? shift : 0);
-    if (at >= 0) scratch[team * COLUMN_PITCH + at + at / 32] = sums[n / VECTOR][n % VECTOR];
+    const int at = n / VECTOR * STEP + lane * VECTOR + n % VECTOR + (TEAMS > 1 ? head : 0);
+    if (TEAMS == 1 || n < (ITEMS - 1) * VECTOR || at < end) team_sum<State>(team, at) = sums[n / VECTOR][n % VECTOR];
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < ITEMS * SPAN; at += LANES * TEAMS) {
-    const int column = (at / SPAN * CLUSTER + blockIdx.x % CLUSTER) * SPAN + at % SPAN - (TEAMS > 1 ? 0 : shift);
-    if (column < 0 || column >= width) continue;
-    State total = scratch[at + at / 32];
+  for (int at = threadIdx.x; at < (TEAMS > 1 ? width : ITEMS * STEP); at += LANES * TEAMS) {
+    const int column = TEAMS > 1 ? at : (at / STEP * CLUSTER + blockIdx.x % CLUSTER) * STEP + at % STEP + head;
+    if (TEAMS == 1 && column >= end) continue;
+    State total = team_sum<State>(0, at);
     #pragma unroll 16
-    for (int other = 1; other < TEAMS; ++other) total.merge(scratch[other * COLUMN_PITCH + at + at / 32]);
+    for (int other = 1; other < TEAMS; ++other) total.merge(team_sum<State>(other, at));
     write_state(partials + column, total);
   }
 }

@@ -38,12 +38,17 @@ __forceinline__ char* shared_memory() {
 
 __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A copy that bypasses the L1 cache is slow if its warp starts in the middle of a sector, as in a shifted row.
 template <int BYTES> __forceinline__ void copy_async(void* to, const void* from) {
-  if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 16 && !SHIFTED) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES) : "memory");
   }
+}
+
+__forceinline__ void warm_cache(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

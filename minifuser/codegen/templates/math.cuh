@@ -76,6 +76,12 @@ template <class T> __forceinline__ T floor_divide(T a, T b) {
   }
 }
 
+// Unlike a / count it has no branch, so the rows of a thread overlap, and they share the reciprocal.
+__forceinline__ float divide_by_count(float a, float count) {
+  const float inverse = 1 / count, near = a * inverse, rest = fmaf(-count, near, a);
+  return fabsf(rest) > 0 ? fmaf(rest, inverse, near) : near;
+}
+
 template <class T> T power(T base, T exponent) {
   if constexpr (is_float<T>) {
     if constexpr (sizeof(T) == 4) return powf(base, exponent); else return pow(base, exponent);

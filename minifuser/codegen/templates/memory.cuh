@@ -81,26 +81,53 @@ template <class T, int N, int RUN> struct Pack {
   __forceinline__ auto operator[](int at) const { return unpack<T>(runs[at / RUN].words, at % RUN); }
 };
 
-template <class T, int N, int RUN> __forceinline__ void prefetch(Pack<T, N, RUN>& pack, int at, const T* from) {
-  copy_async<RUN * sizeof(T)>(&pack.runs[at / RUN], from);
-}
+// A pack in shared memory. Its runs lie far apart, each beside those of the next thread, against bank conflicts.
+template <class Packed> struct Slot {
+  static constexpr int RUNS = sizeof(Packed) / sizeof(typename Packed::Run), PITCH = STAGES * ITEMS * THREADS;
+  typename Packed::Run first;
+  template <class T> __forceinline__ void prefetch(int at, const T* from) {
+    copy_async<Packed::BYTES>(this + at * sizeof(T) / Packed::BYTES * PITCH, from);
+  }
+  __forceinline__ void keep(const Packed& pack) {
+    #pragma unroll
+    for (int n = 0; n < RUNS; ++n) this[n * PITCH].first = pack.runs[n];
+  }
+  __forceinline__ Packed take() const {
+    Packed pack;
+    #pragma unroll
+    for (int n = 0; n < RUNS; ++n) pack.runs[n] = this[n * PITCH].first;
+    return pack;
+  }
+};
 
-// A run of 16 bytes at any address, from the two aligned ones around it. Each is read only if it holds an
-// element whose bit is set in `live`, and so lies on a page of the tensor.
-template <class T, int N, int RUN> __forceinline__ void load_unaligned(Pack<T, N, RUN>& pack, int at, const T* from, unsigned live) {
-  const unsigned skipped = reinterpret_cast<unsigned long long>(from) % 16, in_first = (16 - skipped) / sizeof(T);
-  const char* aligned = reinterpret_cast<const char*>(from) - skipped;
-  unsigned words[8] = {};
-  if (live & ((1 << in_first) - 1)) read_global<16>(words, aligned);
-  if ((live & ((1 << RUN) - 1)) >> in_first) read_global<16>(words + 4, aligned + 16);
+// Cuts a run of 16 bytes out of the two aligned ones around it.
+template <class T> __forceinline__ void cut_run(unsigned* run, unsigned (&words)[8], unsigned skipped) {
   #pragma unroll
   for (int n = 0; n < 6; ++n) words[n] = skipped & 8 ? words[n + 2] : words[n];
   #pragma unroll
   for (int n = 0; n < 5; ++n) words[n] = skipped & 4 ? words[n + 1] : words[n];
   #pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    pack.runs[at / RUN].words[n] = sizeof(T) >= 4 ? words[n] : __funnelshift_r(words[n], words[n + 1], skipped * 8);
-  }
+  for (int n = 0; n < 4; ++n) run[n] = sizeof(T) >= 4 ? words[n] : __funnelshift_r(words[n], words[n + 1], skipped * 8);
+}
+
+// An aligned run is read only if it holds an element that is wanted, and so lies on a page of the tensor.
+template <class T, int N, int RUN> __forceinline__ void load_unaligned(Pack<T, N, RUN>& pack, int at, const T* from) {
+  const unsigned skipped = reinterpret_cast<unsigned long long>(from) % 16;
+  const char* aligned = reinterpret_cast<const char*>(from) - skipped;
+  unsigned words[8];
+  read_global<16>(words, aligned);
+  read_global<16>(words + 4, aligned + (skipped ? 16 : 0));
+  cut_run<T>(pack.runs[at / RUN].words, words, skipped);
+}
+
+// The same, for the elements whose bits are set in `live`.
+template <class T, int N, int RUN> __forceinline__ void load_unaligned_part(Pack<T, N, RUN>& pack, int at, const T* from, unsigned live) {
+  const unsigned skipped = reinterpret_cast<unsigned long long>(from) % 16, in_first = (16 - skipped) / sizeof(T);
+  const char* aligned = reinterpret_cast<const char*>(from) - skipped;
+  unsigned words[8] = {};
+  if (live & ((1 << in_first) - 1)) read_global<16>(words, aligned);
+  if ((live & ((1 << RUN) - 1)) >> in_first) read_global<16>(words + 4, aligned + 16);
+  cut_run<T>(pack.runs[at / RUN].words, words, skipped);
 }
 
 template <class T> __forceinline__ auto load_one(const T* from) {
@@ -109,8 +136,7 @@ template <class T> __forceinline__ auto load_one(const T* from) {
   return pack[0];
 }
 
-template <int RUN, class T, class Held> __forceinline__ void store(T* to, const Held* values) {
-  unsigned words[(RUN * sizeof(T) + 3) / 4] = {};
+template <int RUN, class T, class Held> __forceinline__ void encode(unsigned* words, const Held* values) {
   #pragma unroll
   for (int at = 0; at < RUN; at += __is_class(T) ? 2 : 1) {
     const int word = at * sizeof(T) / 4, shift = at * sizeof(T) % 4 * 8;
@@ -122,30 +148,18 @@ template <int RUN, class T, class Held> __forceinline__ void store(T* to, const 
       words[word] |= (unsigned(values[at]) & ((1 << 8 * sizeof(T)) - 1)) << shift;
     }
   }
-  write_global<RUN * sizeof(T)>(to, words);
 }
 
-// Bit j says whether column `first + j` is in the row.
-__forceinline__ unsigned live_columns(index_t first, index_t width) {
-  const index_t inside = width - first;
-  if (first >= 0 && inside >= VECTOR) return (1 << VECTOR) - 1;
-  const unsigned below_end = inside <= 0 ? 0 : inside < VECTOR ? (1 << inside) - 1 : (1 << VECTOR) - 1;
-  return first < 0 ? below_end >> -first << -first : below_end;
+template <int RUN, class T, class Held> __forceinline__ void store(T* to, const Held* values) {
+  unsigned words[(RUN * sizeof(T) + 3) / 4] = {};
+  encode<RUN, T>(words, values);
+  write_global<RUN * sizeof(T)>(to, words);
 }
 
 // Bit j, below 16, says whether `first + SLOPE * j` is at least 0.
 template <int SLOPE> __forceinline__ unsigned not_negative(index_t first) {
   if constexpr (SLOPE > 0) return first >= 0 ? ~0u : first < -16 ? 0 : ~0u << -first;
   else return first < 0 ? 0 : first > 16 ? ~0u : (2u << first) - 1;
-}
-
-template <int RUN, class T, class Held> __forceinline__ void store_live(T* to, const Held* values, unsigned live) {
-  if ((~live & ((1 << RUN) - 1)) == 0) {
-    store<RUN>(to, values);
-  } else {
-    #pragma unroll
-    for (int at = 0; at < RUN; ++at) if (live >> at & 1) store<1>(to + at, values + at);
-  }
 }
 
 // Division of a number below 2^31 by a multiplication and a shift (Granlund and Montgomery).

@@ -19,6 +19,17 @@ template <class State> __forceinline__ void write_state(State* to, State state) 
   for (int n = 0; n < sizeof(State) / 4; n += BYTES / 4) write_global<BYTES>(reinterpret_cast<unsigned*>(to) + n, words + n);
 }
 
+// Merges `state(first)` and those after it in pairs, so that few merges wait for one another.
+template <int COUNT, class Source> __forceinline__ auto merge_tree(Source state, int first = 0) {
+  if constexpr (COUNT == 1) {
+    return state(first);
+  } else {
+    auto total = merge_tree<COUNT / 2>(state, first);
+    total.merge(merge_tree<COUNT - COUNT / 2>(state, first + COUNT / 2));
+    return total;
+  }
+}
+
 // Merges states `first`, `first + step` and so on below `count`, which lie `pitch` apart in global memory.
 template <class State> __forceinline__ State merge_strided(const State* from, long long pitch, int first, int step, index_t count) {
   constexpr int IN_FLIGHT = sizeof(State) <= 8 ? 12 : sizeof(State) <= 16 ? 8 : 2;
@@ -27,8 +38,7 @@ template <class State> __forceinline__ State merge_strided(const State* from, lo
     State parts[IN_FLIGHT];
     #pragma unroll
     for (int n = 0; n < IN_FLIGHT; ++n) if (at + n * step < count) parts[n] = read_state(from + (at + n * step) * pitch);
-    #pragma unroll
-    for (int n = 0; n < IN_FLIGHT; ++n) total.merge(parts[n]);
+    total.merge(merge_tree<IN_FLIGHT>([&](int n) { return parts[n]; }));
   }
   return total;
 }
@@ -117,11 +127,16 @@ template <class State> __forceinline__ void grid_reduce(
 // With many slots it is cheaper for each to have one owner, a thread that reads its letters for all the
 // others. The owner leaves the total in the place of the first letter.
 template <int COUNT, class State> __forceinline__ void own_totals(State* letters) {
-  if (threadIdx.x < SLOTS) {
-    State total = letters[threadIdx.x];
-    #pragma unroll 16
-    for (int sender = 1; sender < COUNT; ++sender) total.merge(letters[sender * SLOTS + threadIdx.x]);
-    letters[threadIdx.x] = total;
+  constexpr int HELPERS = COUNT <= 16 ? 1 : THREADS / SLOTS < 8 ? THREADS / SLOTS : 8;  // each first takes a share
+  if (threadIdx.x < HELPERS * SLOTS) {
+    letters[threadIdx.x] = merge_tree<(COUNT + HELPERS - 1) / HELPERS>([&](int n) {
+      const int at = n * HELPERS * SLOTS + threadIdx.x;
+      return n < COUNT / HELPERS || at < COUNT * SLOTS ? letters[at] : State{};
+    });
+  }
+  if constexpr (HELPERS > 1) {
+    __syncthreads();
+    own_totals<HELPERS>(letters);
   }
 }
 
@@ -134,10 +149,17 @@ template <class State> __forceinline__ State* block_totals(State (&states)[ROW_V
   return letters;
 }
 
-template <class State> __forceinline__ void read_totals(State (&states)[ROW_VECTOR], const State* totals, int team) {
+// The rows of a bundle share one total, which is left in the place of the first.
+template <class State> __forceinline__ void read_totals(State (&states)[ROW_VECTOR], State* totals, int team) {
+  const auto slot = [](unsigned row) { return row % ROW_VECTOR * TEAMS + row / ROW_VECTOR; };
+  if constexpr (BUNDLE > 1) {
+    __syncthreads();
+    const int first = threadIdx.x * BUNDLE;
+    if (first < SLOTS) totals[slot(first)] = merge_tree<BUNDLE>([&](int row) { return totals[slot(row)]; }, first);
+  }
   __syncthreads();
   #pragma unroll
-  for (int k = 0; k < ROW_VECTOR; ++k) states[k] = totals[k * TEAMS + team];
+  for (int k = 0; k < ROW_VECTOR; ++k) states[k] = totals[slot(unsigned(team * ROW_VECTOR + k) / BUNDLE * BUNDLE)];
 }
 
 template <class State> __forceinline__ void owners_reduce(State (&states)[ROW_VECTOR], int team, int lane, int& turn) {
@@ -167,7 +189,9 @@ template <class State> __forceinline__ void owners_grid_reduce(
   if (threadIdx.x < SLOTS) write_state(letters + blockIdx.x * SLOTS, own[threadIdx.x]);
   grid_barrier();
   constexpr int READERS = THREADS / SLOTS;
-  own[threadIdx.x] = merge_strided(letters + blockIdx.x / blocks * blocks * SLOTS, SLOTS, threadIdx.x / SLOTS, READERS, blocks);
+  if (threadIdx.x < READERS * SLOTS) {
+    own[threadIdx.x] = merge_strided(letters + blockIdx.x / blocks * blocks * SLOTS, SLOTS, threadIdx.x / SLOTS, READERS, blocks);
+  }
   __syncthreads();
   own_totals<READERS>(own);
   read_totals(states, own, team);

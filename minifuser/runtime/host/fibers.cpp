@@ -183,7 +183,7 @@ bool resume(Fiber* fiber) {
 }
 
 void run_together(unsigned first_block, std::mt19937& random) {
-  const unsigned threads = emulator.threads.x;
+  const unsigned threads = emulator.threads.x, block_warps = warps.size() / blocks.size();
   all_together = {};
   for (unsigned b = 0; b < blocks.size(); ++b) {
     Block& block = blocks[b];
@@ -194,7 +194,7 @@ void run_together(unsigned first_block, std::mt19937& random) {
     for (unsigned thread = 0; thread < threads; ++thread) {
       Fiber& fiber = *fibers[b * threads + thread];
       fiber.thread = thread, fiber.commits = 0, fiber.block = &block, fiber.done = false, fiber.watched = nullptr;
-      fiber.warp = &warps[(b * threads + thread) / WARP];
+      fiber.warp = &warps[b * block_warps + thread / WARP];
       fiber.warp->barrier = {};
       fiber.fetches.clear();
     }
@@ -208,7 +208,10 @@ void run_together(unsigned first_block, std::mt19937& random) {
       for (bool warp_moved = true; warp_moved; moved |= warp_moved) {
         warp_moved = false;
         const unsigned twist = random() % WARP;
-        for (unsigned lane = 0; lane < WARP; ++lane) warp_moved |= resume(fibers[warp * WARP + (lane ^ twist)]);
+        for (unsigned lane = 0; lane < WARP; ++lane) {
+          const unsigned thread = warp % block_warps * WARP + (lane ^ twist);
+          if (thread < threads) warp_moved |= resume(fibers[warp / block_warps * threads + thread]);
+        }
       }
     }
   }
@@ -233,7 +236,7 @@ extern "C" const char* run_grid(void (*entry)(Emulator*, const void*), const voi
     if (!add_fiber()) return "there is no memory for the threads' stacks";
   }
   blocks.resize(together);
-  warps.resize(together * threads / WARP);
+  warps.resize(together * ((threads + WARP - 1) / WARP));
   std::mt19937 random(seed);
   std::vector<unsigned> order(grid / together);
   std::iota(order.begin(), order.end(), 0);

@@ -14,7 +14,6 @@ static Emulator* emulator;
 #define blockDim (emulator->threads)
 #define gridDim (emulator->blocks)
 #define __syncthreads() emulator->block_barrier()
-#define __popc __builtin_popcount
 #define rsqrtf(x) (1 / sqrtf(x))
 #define rsqrt(x) (1 / sqrt(x))
 
@@ -39,6 +38,7 @@ template <class T> T shuffle_xor(T value, int distance) {
 
 inline char* shared_memory() { return emulator->shared; }
 template <int BYTES> void copy_async(void* to, const void* from) { emulator->copy_async(to, from, BYTES); }
+inline void warm_cache(const void* address) { emulator->check(address, 1, false); }
 inline void commit_copies() { emulator->commit_copies(); }
 template <int STILL_PENDING> void wait_for_copies() { emulator->wait_for_copies(STILL_PENDING); }
 inline void open_cluster_barriers(char*) { emulator->cluster_barrier(); }

@@ -1,11 +1,18 @@
 """The heuristic's picks compile for each supported GPU, within its limits."""
 
+import random
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import minifuser as mf
-from minifuser.scheduler.device import model_for
+from minifuser.lowering import short_runs
+from minifuser.lowering.signature import Context, describe
+from minifuser.runtime.program import build_program
+from minifuser.scheduler.device import H100, TINY, model_for
+from minifuser.scheduler.heuristics import pick_schedule
 from tests.support import build, check_run, randn
 from tests.test_schedules import layer_norm, layer_norm_backward
 
@@ -53,6 +60,9 @@ PROBLEMS = {
     "backward": (backward, backward_inputs(16384, 4096)),
     "wide backward": (backward, backward_inputs(4096, 32768)),
     "outer": (lambda x: mf.layer_norm(mf.permute(x, (1, 0)), [0]).output, [meta(100352, 256)]),
+    "odd backward": (backward, backward_inputs(16384, 1023)),
+    "narrow backward": (backward, backward_inputs(1 << 20, 21)),
+    "bundles": (lambda x: mf.group_norm(x, 32).output, [meta(8, 64, 64, 320).permute(0, 3, 1, 2)]),
     "fp8": (quantise, [meta(8192, 1024), meta(1024)]),
 }
 
@@ -81,6 +91,26 @@ def test_picks_compile_within_the_limits(name, architecture):
         assert 0 < resident * schedule.threads * segment.registers <= 65536
         assert resident * (segment.shared_bytes + 1024) <= shared_kib * 1024
         assert schedule.cluster <= (8 if architecture >= 90 else 1)
+
+
+@pytest.mark.parametrize("model", [TINY, model_for(86, 84), H100], ids=lambda model: model.name)
+def test_every_bundle_has_a_legal_schedule(model):
+    draw = random.Random(0)
+    for run in range(2, 65):
+        dtype = draw.choice([bf16, torch.float32, torch.float64])
+        x = meta(
+            draw.choice([1, 3, 200]), draw.choice([16, 1000, 1 << 18]), draw.choice([7, 32]), run, dtype=dtype
+        )
+
+        def fused(x, order=draw.choice([(0, 1, 2, 3), (0, 2, 3, 1)])):  # noqa: B008
+            variance, mean = mf.var_mean(x, (1, 3), keepdim=True)
+            return mf.reshape(mf.permute((x - mean) * variance, order), [-1])
+
+        signature = describe([x], ()), Context(x.device, frozenset())
+        with mock.patch.object(short_runs, "MIN_ELEMENTS", 0):
+            program = build_program(build(fused, [x]), signature, model, pick_schedule)
+        (schedule,) = program.schedules(program.bind(signature))
+        assert schedule.bundle == (run if run * x.itemsize % 128 else 1)
 
 
 @pytest.mark.parametrize(

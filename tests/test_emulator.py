@@ -21,6 +21,7 @@ BLOCK = Schedule(lanes=64, teams=2, items=2, vector=4)
 STAGED = BLOCK._replace(hold="shared", stages=2, row_loop=True)
 CLUSTER = BLOCK._replace(items=1, cluster=2)
 GRID = BLOCK._replace(teams=4, items=1, hold="reread", spread=True)  # two tiles, two blocks to each
+SPANS = Schedule(lanes=32, teams=4, items=12, hold="shared", stages=1, spans=True)
 
 WRONG_VALUES = "differ; at"
 
@@ -41,6 +42,11 @@ FAULTS = {
     "no wait for the cluster": Fault(CLUSTER, r"wait_for_peers\(.*\);", "", WRONG_VALUES),
     "no opening of the cluster": Fault(CLUSTER, r"open_cluster_barriers\(.*\);", "", "not set up"),
     "no grid barrier": Fault(GRID, r"grid_barrier\(\);", "", WRONG_VALUES),
+    "no barrier after a span's fetch": Fault(
+        SPANS, r"(copies<.*>\(\);)\s*__syncthreads\(\);", r"\1", WRONG_VALUES
+    ),
+    "no barrier before its flush": Fault(SPANS, r"__syncthreads\(\);\s*flush", "flush", WRONG_VALUES),
+    "no end to a span": Fault(SPANS, r"at \+ RUN <= count", "true", "a write outside the outputs"),
     "no store": Fault(BLOCK, r"write_global<.*\);", "", WRONG_VALUES),
     "a store past the end": Fault(BLOCK, r"p\.out0\b", "(p.out0 + 4)", "a write outside the outputs"),
     "a store to an input": Fault(BLOCK, r"p\.out0\b", "((float*)p.in0)", "a write outside the outputs"),
@@ -81,7 +87,7 @@ def check_softmax(monkeypatch, schedule, backend):
     return output
 
 
-@pytest.mark.parametrize("schedule", [BLOCK, STAGED, CLUSTER, GRID], ids=str)
+@pytest.mark.parametrize("schedule", [BLOCK, STAGED, CLUSTER, GRID, SPANS], ids=str)
 def test_a_whole_kernel_gives_the_same_bits_in_any_order_of_threads(monkeypatch, schedule):
     backend, outputs = Emulator(), []
     for seed in range(4):

@@ -252,7 +252,9 @@ def test_all_row_counts_share_a_few_kernels(width):
     assert len(distinct_kernels(norm, calls)) <= 4
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(8, torch.float32), (4096, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(8, torch.float32), (4096, torch.bfloat16), (1 << 18, torch.bfloat16)]
+)
 def test_all_softmax_widths_share_64_kernels(rows, dtype):
     calls = [[meta(rows, width, dtype=dtype)] for width in range(1, 4097)]
     assert len(distinct_kernels(lambda x: mf.softmax(x, 1), calls)) <= 64

@@ -6,6 +6,7 @@ MINIFUSER_FUZZ_SEED picks other graphs.
 
 import os
 import random
+from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
 
@@ -48,7 +49,10 @@ def draw_options(choose):
         pick = choose(range(1000))
 
         def heuristic(problem, device_model):
-            return random.Random(pick).choice(legal_schedules(problem, device_model))
+            draw, kinds = random.Random(pick), defaultdict(list)
+            for schedule in legal_schedules(problem, device_model):  # so that rare kinds get their turn
+                kinds[schedule.spans, schedule.shifted].append(schedule)
+            return draw.choice(draw.choice(list(kinds.values())))
 
         options["heuristic"] = heuristic
     return options
@@ -100,7 +104,7 @@ def test_random_graphs(first):
         choose = random.Random(first << 32 | number).choice
         case, options = draw_case(choose), draw_options(choose)
         # Some rewrites are for large tensors only.
-        with mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 1 << 30]), MIN_COLUMNS=2):
+        with mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 0, 1 << 30]), MIN_COLUMNS=2):
             try:
                 check_case(case, options)
             except (AssertionError, mf.FusionError):

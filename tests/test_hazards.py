@@ -243,6 +243,38 @@ def test_a_side_stream():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "captured"])
+def test_a_kernel_that_starts_early_sees_all_the_work_before_it(captured):
+    source = torch.zeros(8192, 1024, device="cuda")
+    executor, side = (
+        mf.FusionExecutorCache(build(lambda x: mf.flip(x, [0]) + 1, [source])),
+        torch.cuda.Stream(),
+    )
+
+    def step(x):
+        return executor.runFusionWithInputs([x])[0]
+
+    def chain():
+        x = step(step(step(source * 2)).clone())  # after torch's kernel, our own, and a copy
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(200_000)
+            x.mul_(3)
+        torch.cuda.current_stream().wait_stream(side)
+        return step(x)
+
+    output, graph = chain(), torch.cuda.CUDAGraph()
+    if captured:
+        with torch.cuda.graph(graph):
+            output = chain()
+    for value in range(1, 20):
+        source.fill_(value)
+        if captured:
+            graph.replay()
+        assert ((output if captured else chain()) == (2 * value + 3) * 3 + 1).all()
+
+
+@pytest.mark.gpu
 def test_two_streams_share_no_scratch():
     calls = [backward_inputs(2048, 1024, seed) for seed in range(2)]
     executor = executor_for(backward, calls[0])

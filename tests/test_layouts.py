@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import minifuser as mf
 from minifuser.scheduler.device import H100, TINY
-from tests.support import build, check, check_run, randn, to_device
+from tests.support import build, check, check_run, randn, run, to_device
 
 bf16 = torch.bfloat16
 
@@ -161,7 +161,7 @@ def test_narrow_rows_move_as_spans(width):
     inputs = [randn(rows, width, dtype=bf16), randn(rows, width, seed=1), randn(rows, 1, seed=2)]
     executor = mf.FusionExecutorCache(build(formula(mf), inputs), device_model=TINY)
     check_run(executor, formula(torch), inputs, launches=1)
-    assert executor.explain(inputs).segments[0].schedule.spans == (width < 64)
+    assert executor.explain(inputs).segments[0].schedule.spans == (width < 80)
     inputs[0] = randn(rows * width + 1, dtype=bf16)[1:].view(rows, width)  # out of step with the others
     check_run(executor, formula(torch), inputs, launches=1)
 
@@ -181,3 +181,14 @@ def test_a_large_mean_does_not_cancel_in_channels_last(any_size, norm, model):
     executor = mf.FusionExecutorCache(build(fused, [x]), device_model=model)
     (output,) = executor.runFusionWithInputs([to_device(x)])
     assert (output.cpu() - formula(x.double())).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("count", [3, 7, 49])
+def test_means_across_rows_are_rounded_as_a_division_is(count):
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan, 0, 3e38, 1e-44, count, 1e-38])
+    x = torch.zeros(count, 4096)
+    x[1] = torch.cat([special, randn(4088)])
+    (segment,) = segments(lambda x: mf.mean(x, 0), [x])
+    assert segment.schedule.row_vector > 1
+    (output,) = run(lambda x: mf.mean(x, 0), [x])
+    torch.testing.assert_close(output.cpu(), (x[1].double() / count).float(), rtol=0, atol=0, equal_nan=True)

@@ -328,3 +328,26 @@ def test_mixed_dtypes_broadcast_and_scalars():
 def test_errors(program, message):
     with pytest.raises(mf.GraphError, match=message):
         build(program, [torch.ones(2), torch.arange(2)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_each_sigmoid_is_right_to_its_last_places(dtype):
+    """Also the tiny ones, which a bound on the largest error does not see."""
+    x = torch.cat(
+        [torch.linspace(-88, 20, 4001), torch.tensor([-torch.inf, torch.inf, torch.nan, -1e4, 1e4])]
+    )
+    (output,) = run(lambda x: mf.sigmoid(x) * 3, [x := x.to(dtype)])
+    limits = torch.finfo(dtype)
+    steps = 4 if dtype == torch.float32 else 1
+    tolerances = {"rtol": steps * limits.eps, "atol": 3 * steps * limits.eps * limits.tiny}
+    torch.testing.assert_close(output.cpu().double(), x.double().sigmoid() * 3, equal_nan=True, **tolerances)
+
+
+def test_a_sigmoid_whose_error_could_grow_keeps_its_precision():
+    def fused(x, near):
+        return ((mf.sigmoid(x) - near) * 2.0**80).to(torch.bfloat16)
+
+    x = torch.linspace(-50, -40, 512)
+    near = x.double().sigmoid().float()
+    (output,) = run(fused, [x, near])
+    assert (output.cpu().abs() <= near * 2.0**80 * 2**-21).all()

@@ -16,7 +16,7 @@ from minifuser.lowering.body import Body
 from minifuser.lowering.online import make_online
 from minifuser.scheduler.geometry import FINISH_THREADS
 from minifuser.scheduler.problem import Traits
-from minifuser.scheduler.schedule import BARRIER_BYTES, Schedule, round_up, shared_layout, span_spacing
+from minifuser.scheduler.schedule import BARRIER_BYTES, Schedule, round_up, shared_layout
 
 _TEMPLATE = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""), undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -85,7 +85,6 @@ def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Ke
         "MAILBOX_BYTES": layout.mailbox_bytes,
         "SCRATCH_OFFSET": layout.scratch_offset,
         "COLUMN_PITCH": layout.column_pitch,
-        "SPACING": span_spacing(traits, schedule),
         "E4M3_SATURATES": _E4M3_SATURATES,
     }
     used = identifiers(code)

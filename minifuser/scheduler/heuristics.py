@@ -90,9 +90,9 @@ def _spans(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if traits.shared_by_rows:  # those are read an element at a time
         widest = {1: 256, 2: 256, 4: 40, 8: 16}.get(natural_bytes(traits), 0) * (full > 4)
     else:
-        widest = 16 * full * (natural_bytes(traits) < VECTOR_BYTES)
+        widest = 20 * full * (natural_bytes(traits) < VECTOR_BYTES)
     if problem.width < widest and problem.rows * problem.width >= 16 * device.sms * BUSY_THREADS:
-        yield fit_span(problem, 24 if problem.width <= 24 else 20, SMALL_BLOCK)
+        yield fit_span(problem, 28, SMALL_BLOCK)
 
 
 def _team_size(problem: Problem, base: Schedule) -> int:
@@ -190,35 +190,45 @@ def _both_ways(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     yield from _rereading(problem, device, base._replace(lanes=LARGE_BLOCK // base.teams))
 
 
-def _bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+def _bundle_tile(problem: Problem, row_vector: int, threads: int, sectors: int) -> Schedule:
+    """A block whose rows are whole bundles, and cover this many memory sectors or a little more."""
     traits = problem.traits
     vector = min(traits.full_vector, traits.column_divisor) if traits.transposed else 1
+    row_vector = min(row_vector, traits.full_vector, traits.row_divisor)
+    rows, sector = math.lcm(traits.bundle, row_vector), SECTOR_BYTES * traits.full_vector // VECTOR_BYTES
+    if not traits.transposed and math.lcm(rows, sector) <= 128:  # stores should fill their sectors
+        rows = math.lcm(rows, sector)
+    teams = rows * ceil_power(-(-sectors * sector // rows)) // row_vector
+    lanes = max(threads // teams, row_vector)
+    return Schedule(lanes, teams, 1, vector, row_vector, across_rows=True, bundle=traits.bundle)
 
-    def tile(row_vector: int, threads: int, least_bytes: int) -> Schedule:
-        """Whole bundles, and whole sectors if a few bundles make them."""
-        row_vector = min(row_vector, traits.full_vector, traits.row_divisor)
-        rows, sector = math.lcm(traits.bundle, row_vector), SECTOR_BYTES * traits.full_vector // VECTOR_BYTES
-        if least_bytes > SECTOR_BYTES and math.lcm(rows, sector) <= 128:
-            rows = math.lcm(rows, sector)
-        teams = rows * ceil_power(-(-least_bytes * sector // (SECTOR_BYTES * rows))) // row_vector
-        lanes = max(threads // teams, row_vector)
-        return Schedule(lanes, teams, 1, vector, row_vector, across_rows=True, bundle=traits.bundle)
 
-    # Totals cost a thread the same for each of its rows, unless shuffles combine them first.
-    shuffles = traits.bundle.bit_count() == 1 and not traits.transposed
-    row_bytes = problem.width * max(1, sum(access.itemsize for access in traits.stageable))
-    if traits.reading_passes > 1 and traits.stageable:
-        for least_bytes in (8 * SECTOR_BYTES, 4 * SECTOR_BYTES, 2 * SECTOR_BYTES):
-            narrowest = least_bytes == 2 * SECTOR_BYTES
-            held = tile(8 if shuffles and narrowest else 4, 2 * SMALL_BLOCK, least_bytes)
-            cluster = ceil_power(-(-held.slots * row_bytes // TILE_BYTES))
-            fills_device = problem.rows // held.slots * cluster >= device.sms
-            if fills_device and (cluster == 1 or narrowest):
-                held = held._replace(cluster=cluster, hold="shared", stages=1)
-                yield held._replace(items=held.items_to_cover(problem.width))
-    base = tile(4, LARGE_BLOCK, SECTOR_BYTES) if traits.transposed else tile(8, LARGE_BLOCK, 4 * SECTOR_BYTES)
-    if base.row_vector > 4 and base.teams > WARP:
-        base = tile(4, LARGE_BLOCK, 4 * SECTOR_BYTES)
+def _held_bundles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+    """The widest tile that one block can hold, or else the narrowest, in a cluster."""
+    traits = problem.traits
+    row_bytes = problem.width * sum(access.itemsize for access in traits.stageable)
+    narrowest = 1 if traits.transposed else 2
+    for sectors in (4 * narrowest, 2 * narrowest, narrowest):
+        # Totals cost a thread the same for each of its rows, unless shuffles combine them first.
+        shuffles = sectors == narrowest and traits.bundle.bit_count() == 1 and not traits.transposed
+        held = _bundle_tile(problem, 8 if shuffles else 4, 2 * SMALL_BLOCK, sectors)
+        cluster = ceil_power(-(-held.slots * row_bytes // TILE_BYTES))
+        if (cluster == 1 or sectors == narrowest) and problem.rows // held.slots * cluster >= device.sms:
+            held = held._replace(cluster=cluster, hold="shared", stages=1)
+            if traits.transposed:  # the lanes of a warp should write whole sectors
+                lanes = ceil_power(-(-held.vectors_in(problem.width) // (4 * cluster)))
+                held = held._replace(lanes=clamp(lanes, floor_power(held.lanes // 2), 2 * held.lanes))
+            yield held._replace(items=held.items_to_cover(problem.width))
+
+
+def _bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+    traits = problem.traits
+    base = _bundle_tile(problem, 8, LARGE_BLOCK, 4)
+    if traits.transposed or base.teams > WARP:
+        base = _bundle_tile(problem, 4, LARGE_BLOCK, 1 if traits.transposed else 4)
+    few_tiles = traits.transposed and problem.rows <= device.sms * base.slots
+    if traits.reading_passes > 1 and traits.stageable and not few_tiles:
+        yield from _held_bundles(problem, device)
     yield from _rereading(problem, device, base)
     yield Schedule(1, traits.bundle, 1, across_rows=True, hold="reread", bundle=traits.bundle)
 
@@ -230,13 +240,11 @@ def _evened(problem: Problem, s: Schedule, blocks: int) -> Schedule:
         return s
     needed = s._replace(cluster=blocks).items_to_cover(problem.width)
     most = min(14, STEP_BYTES // max(item_bytes(traits.streamed, s), 1))
-    if s.spread and s.items < needed <= 2 * most:
+    if s.spread and s.vector * s.row_vector <= 4 and s.items < needed <= 2 * most:
         return s._replace(items=-(-needed // -(-needed // most)), blocks_per_sm=1)
-    if (
-        s.lanes_in_warp == 1 and s.items < needed <= 8 * s.items
-    ):  # without shuffles, any count of lanes will do
+    if not s.spread and s.lanes_in_warp == 1 and s.items < needed <= 8 * s.items:
         lanes = -(-s.vectors_in(problem.width) // (blocks * round_up(needed, s.items)))
-        return s._replace(lanes=max(lanes, s.row_vector))
+        return s._replace(lanes=max(lanes, s.row_vector))  # without shuffles, any count will do
     return s
 
 
@@ -259,7 +267,7 @@ def _rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterato
     base = base._replace(items=items, hold="reread", online=traits.online_exchanges < traits.exchanges)
     blocks = min(device.sms // -(-problem.rows // base.slots), -(-problem.width // base.block_columns))
     if blocks > 2:
-        light = traits.row_state_bytes * base.row_vector <= 64 and base.bundle == 1
+        light = traits.row_state_bytes * base.row_vector <= 64 and base.row_vector <= 4 and base.bundle == 1
         spread = base._replace(spread=True, blocks_per_sm=2 if light and base.threads <= LARGE_BLOCK else 1)
         yield _keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
         yield spread

@@ -1,6 +1,5 @@
 """`Schedule`: how one kernel is laid over the GPU. Every legal schedule gives the right answer."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -160,13 +159,6 @@ def shared_layout(traits: Traits, schedule: Schedule) -> SharedLayout:
     staged += schedule.spans * sum(traits.span_stores) * schedule.items * schedule.threads
     scratch = max(staged, schedule.teams * pitch * traits.column_state_bytes)
     return SharedLayout(mailbox, offset, pitch, offset + scratch if mailbox or scratch else 0)
-
-
-def span_spacing(traits: Traits, schedule: Schedule) -> int:
-    """How many rows of a span lie between the teams of a warp, so that they fall in different banks."""
-    if not schedule.spans or schedule.lanes >= WARP:
-        return 1
-    return math.gcd(max(1, schedule.lanes // traits.column_divisor), schedule.threads // WARP)
 
 
 def _is_power_of_two(count: int) -> bool:

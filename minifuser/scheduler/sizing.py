@@ -39,10 +39,8 @@ def choose_vectors(problem: Problem) -> Schedule:
         return Schedule(1, 1, 1, row_vector=min(full, traits.row_divisor), across_rows=True)
     # A shifted row pays for its two edges, and for weights that are out of step with it.
     if traits.shared_by_rows:
-        crowded = (
-            traits.column_state_bytes or problem.width > 8 * LARGE_BLOCK * natural
-        )  # registers are short
-        pays = natural_bytes(traits) <= (4 if crowded else 2) and problem.width >= 32 * full
+        few_registers = traits.column_state_bytes or problem.width > 8 * LARGE_BLOCK * natural
+        pays = natural_bytes(traits) <= (4 if few_registers else 2) and problem.width >= 32 * full
     else:
         pays = natural < full and (problem.width >= 16 * full or traits.reading_passes == 1)
         if natural < full and not pays:  # narrow rows share the kernels that move one word at a time

@@ -1,6 +1,15 @@
 // A span is all the rows of a tile, which lie end to end in memory. The whole block moves it to or from shared
 // memory in aligned vectors, whatever the rows' width, and each team finds its elements there.
 
+// The teams of a warp take rows that start a multiple of LANES apart, and so fall in different banks.
+__forceinline__ int spaced_team(unsigned width) {
+  const int warp = threadIdx.x / 32;
+  int spacing = 1;
+  #pragma unroll
+  for (int next = 2; next <= LANES && THREADS / 32 % next == 0; next *= 2) if (width * next / 2 % LANES) spacing = next;
+  return (warp & -spacing) * (32 / LANES) + threadIdx.x % 32 / LANES * spacing + (warp & (spacing - 1));
+}
+
 template <class T> __forceinline__ void fetch_span(T* to, const T* from, int count) {
   constexpr int RUN = 16 / sizeof(T);
   #pragma unroll

@@ -18,6 +18,7 @@ import torch
 
 import minifuser as mf
 from minifuser.codegen.kernel import kind_of
+from minifuser.lowering import short_runs
 from minifuser.lowering.signature import Context, describe
 from minifuser.runtime.cuda import device_model
 from minifuser.runtime.program import build_program
@@ -43,7 +44,8 @@ def choose(model):
         program = build_program(build(fused, inputs), signature, model, pick_schedule)
         (problem,) = program.problems(program.bind(signature))
         schedules, kind = legal_schedules(problem, model), kind_of(problem.traits)
-        for s in random.Random(name).sample(schedules, min(CANDIDATES, len(schedules))):
+        sample = random.Random(name).sample(schedules, min(CANDIDATES, len(schedules)))
+        for s in (*sample, *(each for each in schedules if each.spans)):
             team = s.cluster > 1, s.spread, s.warps > 1, s.has_owners
             shares = problem.traits.exchanges > 0
             options[name, s] = {(kind, team), *((shares, feature) for feature in features(s))}
@@ -68,6 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--compile-only", action="store_true", help="fill the disk cache, and run nothing")
     options = parser.parse_args()
+    short_runs.MIN_ELEMENTS = 0  # so that these small inputs have bundles
     model = tiny_model()
     chosen = choose(model)
     executors = [

@@ -39,14 +39,14 @@ def is_plausible(s, problem):
             s.cluster == 1
             or (s.threads * loaded >= 8192 and s.lanes >= 32 and (s.teams == 1 or s.across_rows))
         )
-        and (s.hold != "reread" or traits.reading_passes == 1 or problem.width >= 4096)
+        and (s.hold != "reread" or traits.reading_passes == 1 or problem.width * s.bundle >= 4096)
         and s.online == (s.hold == "reread" and traits.online_exchanges < traits.exchanges)
         and (s.across_rows or traits.columns_contiguous)
         and (not s.row_loop or traits.column_state_bytes or s.stages > 1)
         and (s.threads <= 512 or s.teams == 1 or s.across_rows or traits.column_state_bytes)
         and (s.stages < 4 or s.hold == "reread")
         and (s.stages != 1 or not s.row_loop)
-        and (traits.exchanges or s.spread)
+        and (traits.exchanges or s.spread or s.spans)
     )
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import minifuser as mf
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.space import legal_schedules
-from tests.support import DEVICE, build, check_run, randn
+from tests.support import DEVICE, build, check_run, randn, to_device
 
 bf16 = torch.bfloat16
 
@@ -131,9 +131,7 @@ def covering(schedules, seed):
     return chosen
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_legal_schedules_agree_with_torch(name, any_size):
-    fused, formula, inputs = CASES[name]
+def covering_executors(fused, inputs, seed):
     fusion, options = build(fused, inputs), []
 
     def record(problem, device):
@@ -143,9 +141,29 @@ def test_legal_schedules_agree_with_torch(name, any_size):
     assert (
         len(mf.FusionExecutorCache(fusion, heuristic=record, device_model=TINY).explain(inputs).segments) == 1
     )
-    for schedule in covering(options, name):
-        executor = mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=schedule: s, device_model=TINY)
+    for schedule in covering(options, seed):
+        yield schedule, mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=schedule: s, device_model=TINY)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_legal_schedules_agree_with_torch(name, any_size):
+    fused, formula, inputs = CASES[name]
+    for schedule, executor in covering_executors(fused, inputs, name):
         try:
             check_run(executor, formula, inputs, largest_term=16)
         except (AssertionError, mf.FusionError) as error:
             raise AssertionError(f"with {schedule}") from error
+
+
+def test_every_schedule_drops_the_same_elements():
+    def fused(x):
+        dropped, mask = mf.dropout(x, 0.5)
+        return dropped - mf.amax(dropped, 1, keepdim=True), mask
+
+    x, masks = to_device(randn(19, 43)), []
+    for schedule, executor in covering_executors(fused, [x], "dropout"):
+        torch.manual_seed(0)
+        output, mask = executor.runFusionWithInputs([x])
+        masks.append(mask)
+        assert torch.equal(mask, masks[0]), str(schedule)
+        assert torch.equal(output, x * mask * 2 - (x * mask * 2).amax(1, keepdim=True)), str(schedule)

@@ -159,8 +159,7 @@ class Accesses:
         return f"const auto {self._pack(load)} = {self._slot(load)}.take();"
 
     def warm(self, load: Scalar) -> str:
-        call = f"warm_cache({self.code.address(load, self._run_loops(load))});"
-        return self._each_run(load, call) if is_stageable(self.body, load) else ""
+        return self._each_run(load, f"warm_cache({self.code.address(load, self._run_loops(load))});")
 
     def keep_in_slot(self, load: Scalar) -> str:
         return f"if (step < STAGES) {self._slot(load)}.keep({self._pack(load)}[i]);"

@@ -11,6 +11,7 @@ from minifuser.ir.graph import topological
 from minifuser.lowering.arrange import Arrangement
 from minifuser.lowering.body import Scalar
 from minifuser.lowering.passes import Pass, split_passes
+from minifuser.scheduler.problem import is_stageable
 from minifuser.scheduler.schedule import Schedule
 
 
@@ -136,7 +137,8 @@ class Statements:
             back = [x for x in loads if x in memory.staged and self._first_pass(x) < number]
             keep = [memory.keep_in_slot(x) for x in loads if x in memory.staged and x not in back]
             result.loads = memory.item_loads(loads, back)
-            result.warm = lines(memory.warm(x) for x in loads if self._first_pass(x) == number)
+            fresh = (x for x in loads if is_stageable(self.body, x) and self._first_pass(x) == number)
+            result.warm = lines(map(memory.warm, fresh))
             ready, loads = ready.union(loads), []
         result.declare = lines(
             f"{self.code.type_of(x)} {self._kept(x)}[{memory.items}][ROW_VECTOR][{self.schedule.vector}];"

@@ -56,6 +56,15 @@ def item_bytes(accesses: tuple[Access, ...], base: Schedule) -> int:
     return sum(tile_of(access, base).bytes for access in accesses)
 
 
+def items_in_flight(traits: Traits, base: Schedule) -> int:
+    return clamp(floor_power(LOADED_BYTES // max(item_bytes(traits.streamed, base), 4)), 1, 16)
+
+
+def fits_registers(traits: Traits, schedule: Schedule) -> bool:
+    carried = traits.carried_bytes * schedule.vector * schedule.row_vector
+    return schedule.items * max(item_bytes(traits.streamed, schedule), carried) <= HELD_BYTES
+
+
 def fit_team(problem: Problem, base: Schedule, lanes: int, threads: int = SMALL_BLOCK) -> Schedule:
     """`base` with this many lanes, the items that cover a row, and teams to fill `threads`. It hoists the
     weights if they fit."""

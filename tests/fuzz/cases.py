@@ -16,6 +16,7 @@ MAX_ELEMENTS = 1 << 16
 MAX_RANK = 5
 ATTEMPTS = 16  # to find a step that torch accepts on every run
 SIZES = [2, 3, 4, 5, 7, 8, 8, 12, 13, 16, 24, 31, 32, 64, 67, 96, 128, 257, 1024, 4099, 16384, 1, 1, 0]
+HAS_SHORT_RUN = [False, False, False, True]  # such as the channels of a group, in NHWC
 DTYPES = [torch.float32] * 6 + [torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64]
 
 # {x} and {y} are earlier values; {d} and {e} are dims of {x}, and {dims} and {others} are sets of them.
@@ -185,9 +186,11 @@ def draw_sizes(choose, rank):
     return [sizes[dim] for dim in choose(list(itertools.permutations(range(rank))))]
 
 
-def draw_layout(choose, shape, may_overlap):
+def draw_layout(choose, shape, may_overlap, mostly_dense):
     order, gaps = list(reversed(range(len(shape)))), [0] * len(shape)
-    kind = choose(["dense", "dense", "dense", "permuted", "permuted", "padded", "strided", "broadcast"])
+    kind = choose(
+        ["dense"] * (20 if mostly_dense else 3) + ["permuted", "permuted", "padded", "strided", "broadcast"]
+    )
     if kind != "dense":
         order = choose(list(itertools.permutations(order)))
     if kind == "padded":
@@ -262,15 +265,21 @@ def try_step(step, scopes):
 
 
 def draw_case(choose):
-    rank = choose([2, 3, 2, 3, 4, 1])
+    short = choose(HAS_SHORT_RUN)
+    rank = choose([3, 4] if short else [2, 3, 2, 3, 4, 1])
     axes = [list(range(rank))] + [draw_axes(choose, rank) for _ in range(choose([1, 2, 0]))]
     dtypes = [choose(DTYPES) for _ in axes]
     written = choose([[], [], [], [0], [len(axes) - 1], list(range(len(axes)))])
     case, sizes = Case(dtypes, []), draw_sizes(choose, rank)
+    if short:
+        sizes = [
+            choose(each) for each in ([2, 3], [2, 9, 16, 40], [2, 3, 4, 8], [2, 3, 5, 8, 10, 12, 49])[-rank:]
+        ]
     for seed in range(choose([2, 3])):
         shapes = [[1 if axis is None else sizes[axis] for axis in dims] for dims in axes]
         layouts = [
-            draw_layout(choose, shape, position not in written) for position, shape in enumerate(shapes)
+            draw_layout(choose, shape, position not in written, short)
+            for position, shape in enumerate(shapes)
         ]
         may_share = len(axes) > 1 and (shapes[0], dtypes[0]) == (shapes[1], dtypes[1]) and 1 not in written
         case.runs.append(
@@ -283,6 +292,7 @@ def draw_case(choose):
 
     scopes = [case.expected(run) for run in case.runs]
     row = choose([{-1}, {-1}, {-1}, {-2}, {-1, -2}, {-1, -3}, {-3}, {-1, -2, -4}])
+    row = {-1, -3} if short else row
     for _ in range(choose([4, 6, 3, 8, 2, 12, 1])):
         for attempt in range(ATTEMPTS):
             # Each template gets several tries, or the choosy ones are rare.

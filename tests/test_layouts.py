@@ -166,6 +166,25 @@ def test_narrow_rows_move_as_spans(width):
     check_run(executor, formula(torch), inputs, launches=1)
 
 
+def test_teams_past_the_end_of_a_span_check_no_index():
+    def formula(ops):
+        def function(x, table, positions, base):
+            return ops.sum(x * ops.gather(table, 1, (positions - base).to(torch.int64)), 1)
+
+        return function
+
+    positions = (randn(2001, 11).abs() * 2).to(torch.int32).clamp(max=4) + 100
+    inputs = [
+        randn(2001, 11),
+        randn(2001, 5, seed=1),
+        positions,
+        torch.full((2001, 1), 100, dtype=torch.int32),
+    ]
+    executor = mf.FusionExecutorCache(build(formula(mf), inputs), device_model=TINY)
+    check_run(executor, formula(torch), inputs, launches=1)
+    assert executor.explain(inputs).segments[0].schedule.spans
+
+
 @pytest.mark.parametrize("model", [H100, TINY], ids=lambda model: model.name)
 @pytest.mark.parametrize("norm", ["batch", "instance", "group"])
 def test_a_large_mean_does_not_cancel_in_channels_last(any_size, norm, model):

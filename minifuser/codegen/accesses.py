@@ -223,11 +223,8 @@ class Accesses:
         if store in self.spanned_stores:
             return f"put_in_span({self._staged(store)} + in_span + col, {self.names[store]});"
         tile, loops, body = self.tiles[store], self._run_loops(store), self.body
-        arguments = (
-            f"{self.code.address(store, loops)}, {self.names[store]} + {_position(tile, loops)}".removesuffix(
-                " + 0"
-            )
-        )
+        values = f"{self.names[store]} + {_position(tile, loops)}".removesuffix(" + 0")
         axes = body.grouped + body.kept if body.per_row(store) else body.axes
         conditions = self.code.is_first(axes, store) + self.code.conditions(store, loops)
-        return self._each_run(store, _guarded(conditions, f"store<{tile.run}>({arguments});"))
+        call = f"store<{tile.run}>({self.code.address(store, loops)}, {values});"
+        return self._each_run(store, _guarded(conditions, call))

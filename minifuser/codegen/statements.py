@@ -32,7 +32,7 @@ class PassCode:
     declare: str = ""
     statements: str = ""
     state: str = ""
-    writes: bool = False  # it does more than add to the totals of its row
+    has_effects: bool = False  # beyond the totals of its row: it writes, or may fail on an index
 
 
 class EdgeCode(NamedTuple):
@@ -117,7 +117,8 @@ class Statements:
     def pass_code(self, number: int) -> PassCode:
         each, result = self.passes[number], self.column_code(number)
         result.row_values = self._row_values(each.row_values)
-        result.writes = any(x not in self.body.row_reductions for x in each.sinks)
+        writes = any(x not in self.body.row_reductions for x in each.sinks)
+        result.has_effects = writes or any(x.op == "checked" for x in each.values)
         if reductions := [x for x in each.sinks if x in self.body.row_reductions]:
             self.state(f"Pass{number}", reductions)
             result.state = f"pass{number}"

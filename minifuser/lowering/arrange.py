@@ -121,6 +121,8 @@ def _contiguity_votes(body: Body, facts: Facts) -> Counter[Axis]:
     votes: Counter[Axis] = Counter()
     for access in body.large_accesses:
         form = indexing.linear_form(access.index)
+        if any(type(atom) is Variable and stride == 1 for atom, stride in form.items()):
+            continue  # it is densest along a gathered index
         best: tuple[Axis, Size] | None = None
         for axis in reversed([axis for axis in body.axes if axis in form]):
             stride = -form[axis] if facts.less(form[axis], 0) else form[axis]

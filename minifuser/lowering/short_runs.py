@@ -78,9 +78,7 @@ def _fold(body: Body, outer: Axis, short: Axis, columns: list[Axis]) -> Body:
         if scalar.op == "reduce":
             return replace(scalar, over=frozenset(columns))
         missing = {outer, short} - old.axes
-        if (
-            scalar.op == "store" and len(missing) == 1
-        ):  # of the rows that hold an element, the first writes it
+        if scalar.op == "store" and len(missing) == 1:  # the first row that holds an element writes it
             return replace(scalar, mask=(-missing.pop().expr,))
         return scalar
 

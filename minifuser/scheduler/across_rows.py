@@ -74,6 +74,8 @@ def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     base = _tile(problem, 8, LARGE_BLOCK, 2 if uneven_transpose else 4)
     if base.teams > WARP:
         base = _tile(problem, 4, LARGE_BLOCK, 4)
+    if traits.reading_passes > 1 and not (traits.transposed or _teams_shuffle(traits)):
+        yield from _one_tile_for_each_sm(problem, device)
     if traits.reading_passes > 1 and not (uneven_transpose and problem.rows <= device.sms * base.slots):
         yield from _held_tiles(problem, device)
     yield from rereading(problem, device, base)
@@ -107,7 +109,7 @@ def _in_shared_memory(problem: Problem, tile: Schedule, cluster: int) -> Iterato
 
 def _one_tile_for_each_sm(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     """Where narrow tiles about fill the device, they need no barrier across the grid."""
-    tile = _tile(problem, 8, LARGE_BLOCK, 2)
+    tile = _tile(problem, 8 if _teams_shuffle(problem.traits) else 4, LARGE_BLOCK, 2)
     cluster = device.sms // -(-problem.rows // tile.slots)
     if cluster in (1, 2):
         if problem.width < 6 * tile.lanes * cluster:
@@ -124,6 +126,8 @@ def _held_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
         wide = traits.transposed or (sectors == 2 and _teams_shuffle(traits))
         tile = _tile(problem, 8 if wide else 4, 2 * SMALL_BLOCK, sectors)
         cluster = ceil_power(-(-tile.slots * row_bytes // TILE_BYTES))
+        if _teams_shuffle(traits) and 1 < cluster < device.max_cluster:  # exchanges are cheap: smaller tiles
+            cluster = ceil_power(-(-tile.slots * row_bytes // (TILE_BYTES * 2 // 3)))
         if (cluster == 1 or sectors == 2) and problem.rows // tile.slots * cluster >= device.sms:
             if traits.transposed:  # two squares for each thread, and a warp that writes whole sectors
                 lanes = ceil_power(-(-tile.vectors_in(problem.width) // (2 * cluster)))

@@ -33,6 +33,8 @@ def launch_geometry(
     if schedule.spread:
         blocks = min(spans, max(1, resident_blocks // tiles)) if traits.exchanges else spans
     if schedule.row_loop:
+        if schedule.prefetches and schedule.stages > 2:  # so deep a prefetch saturates memory with fewer
+            resident_blocks -= resident_blocks // 16
         chunks = max(1, resident_blocks // (blocks * groups))
         chunks = -(-tiles // -(-tiles // chunks))  # the fewest that need no extra round
         if schedule.shifted and chunks < tiles:  # all the rows of a team must start at the same alignment

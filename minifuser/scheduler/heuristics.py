@@ -54,11 +54,11 @@ def _pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if traits.transposed:
         # Each thread turns a square in its registers; a warp covers whole sectors both ways.
         vector, row_vector = (min(traits.full_vector, d) for d in (traits.column_divisor, traits.row_divisor))
-        lanes = min(16, ceil_power(-(-problem.width // vector)))
+        most_lanes = 8 if vector * row_vector > 16 else 16  # large squares take many registers
+        lanes = min(most_lanes, ceil_power(-(-problem.width // vector)))
+        teams = 16 * most_lanes // lanes
         items = clamp(16 // (vector * row_vector), 1, 4)
-        yield Schedule(
-            lanes, threads // lanes, items, vector, row_vector, hold="reread", spread=True, blocks_per_sm=1
-        )
+        yield Schedule(lanes, teams, items, vector, row_vector, hold="reread", spread=True, blocks_per_sm=1)
     base = choose_vectors(problem)._replace(hold="reread", spread=True)
     if base.across_rows:  # a folded run; see lowering/short_runs.py
         yield base._replace(lanes=4, teams=WARP, items=4)

@@ -1,14 +1,12 @@
 """The heuristic's picks compile for each supported GPU, within its limits."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import minifuser as mf
-from minifuser.lowering import short_runs
 from minifuser.lowering.signature import Context, describe
 from minifuser.runtime.program import build_program
 from minifuser.scheduler.device import H100, TINY, model_for
@@ -94,7 +92,7 @@ def test_picks_compile_within_the_limits(name, architecture):
 
 
 @pytest.mark.parametrize("model", [TINY, model_for(86, 84), H100], ids=lambda model: model.name)
-def test_every_bundle_has_a_legal_schedule(model):
+def test_every_bundle_has_a_legal_schedule(any_size, model):
     draw = random.Random(0)
     for run in range(2, 65):
         dtype = draw.choice([bf16, torch.float32, torch.float64])
@@ -107,8 +105,7 @@ def test_every_bundle_has_a_legal_schedule(model):
             return mf.reshape(mf.permute((x - mean) * variance, order), [-1])
 
         signature = describe([x], ()), Context(x.device, frozenset())
-        with mock.patch.object(short_runs, "MIN_ELEMENTS", 0):
-            program = build_program(build(fused, [x]), signature, model, pick_schedule)
+        program = build_program(build(fused, [x]), signature, model, pick_schedule)
         (schedule,) = program.schedules(program.bind(signature))
         assert schedule.bundle == (run if run * x.itemsize % 128 else 1)
 

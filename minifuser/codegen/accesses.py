@@ -63,6 +63,7 @@ class Accesses:
         packable = list(dict.fromkeys(x for each in passes for x in each.values if self.is_packable(x)))
         self.hoisted = [x for x in packable if schedule.hoist and body.per_column(x) and not x.operands]
         self.held = [x for x in packable if schedule.hold == "registers" and is_streamed(body, x)]
+        self.held_from_start = [x for x in self.held if not x.operands]  # the others wait for a row value
         stageable = revisited(body, passes) if schedule.hold == "reread" else packable
         self.staged = [
             x

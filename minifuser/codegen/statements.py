@@ -44,18 +44,18 @@ class EdgeCode(NamedTuple):
     take: str = ""
 
 
-def edge_code(arrangement: Arrangement, schedule: Schedule, expressions: Expressions) -> EdgeCode:
-    singles = Schedule(schedule.lanes, schedule.teams, schedule.edges, hoist=True)
-    statements = Statements(arrangement, singles, expressions, "edge_")
+def edge_code(arrangement: Arrangement, vectors: "Statements") -> EdgeCode:
+    schedule = vectors.schedule
     if not schedule.shifted:
-        return EdgeCode([PassCode()] * len(statements.passes))
+        return EdgeCode([PassCode()] * len(vectors.passes))
+    singles = Schedule(schedule.lanes, schedule.teams, schedule.edges, hoist=True)
+    statements = Statements(arrangement, singles, vectors.code, "edge_")
     memory = statements.memory
-    held = [load for load in memory.held if not load.operands]
     return EdgeCode(
         [statements.column_code(number) for number in range(len(statements.passes))],
-        memory.item_loads(held, prefix="next_" * schedule.prefetches),
+        memory.item_loads(memory.held_from_start, prefix="next_" * schedule.prefetches),
         memory.item_loads(memory.hoisted),
-        memory.take_item_loads(held),
+        memory.take_item_loads(memory.held_from_start),
     )
 
 

@@ -18,9 +18,6 @@ class Layouts:
     def declare(self, node: Node, order: Sequence[int]) -> None:
         self._ranks[node] = {dim: (rank,) for rank, dim in enumerate(order)}
 
-    def knows(self, node: Node) -> bool:
-        return node in self._ranks
-
     def infer(self, node: Node) -> None:
         """Follows the first of the operands that rank the most dims. Operands come first."""
         if node in self._ranks:

@@ -51,7 +51,7 @@ def across_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
 
 def _squares(traits: Traits) -> Schedule:
     """Vectors and teams for tensors that lie both ways: a warp takes whole sectors from each."""
-    vector, row_vector = (min(traits.full_vector, d) for d in (traits.column_divisor, traits.row_divisor))
+    vector, row_vector = traits.natural_vector, traits.natural_row_vector
     if vector * row_vector > 16:
         vector, row_vector = min(vector, 4), min(row_vector, 4)
     teams = clamp(floor_power(math.isqrt(WARP * vector // row_vector)), 4, 16)
@@ -90,8 +90,8 @@ def _teams_shuffle(traits: Traits) -> bool:
 def _tile(problem: Problem, row_vector: int, threads: int, sectors: int) -> Schedule:
     """A block whose rows are whole bundles, and cover this many memory sectors or a little more."""
     traits = problem.traits
-    vector = min(traits.full_vector, traits.column_divisor) if traits.transposed else 1
-    row_vector = min(row_vector, traits.full_vector, traits.row_divisor)
+    vector = traits.natural_vector if traits.transposed else 1
+    row_vector = min(row_vector, traits.natural_row_vector)
     rows, sector = math.lcm(traits.bundle, row_vector), SECTOR_BYTES * traits.full_vector // VECTOR_BYTES
     if not traits.transposed and math.lcm(rows, sector) <= 128:  # stores should fill their sectors
         rows = math.lcm(rows, sector)

@@ -35,7 +35,7 @@ def column_sum_capacity(state_bytes: int, device: DeviceModel) -> int:
 def with_column_sums(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     """Idle lanes hold accumulators that others could use, so this searches for a tight fit."""
     traits, first = problem.traits, choose_vectors(problem)
-    natural = Schedule(1, 1, 1, min(traits.full_vector, traits.column_divisor))
+    natural = Schedule(1, 1, 1, traits.natural_vector)
     row_bytes = problem.width * VECTOR_BYTES // traits.full_vector
     if natural_bytes(traits) < VECTOR_BYTES and row_bytes <= (512 if natural_bytes(traits) < 4 else 256):
         items = clamp(COLUMN_SUM_BYTES // 2 // traits.column_state_bytes, 1, 16)

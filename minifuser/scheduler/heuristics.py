@@ -53,7 +53,7 @@ def _pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     traits, threads = problem.traits, 2 * SMALL_BLOCK
     if traits.transposed:
         # Each thread turns a square in its registers; a warp covers whole sectors both ways.
-        vector, row_vector = (min(traits.full_vector, d) for d in (traits.column_divisor, traits.row_divisor))
+        vector, row_vector = traits.natural_vector, traits.natural_row_vector
         most_lanes = 8 if vector * row_vector > 16 else 16  # large squares take many registers
         lanes = min(most_lanes, ceil_power(-(-problem.width // vector)))
         teams = 16 * most_lanes // lanes

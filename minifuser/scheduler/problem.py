@@ -39,6 +39,15 @@ class Traits:
     column_state_bytes: int  # of the accumulators that each column has
     sums_all_groups: bool  # some column sums run over the groups too
 
+    @property
+    def natural_vector(self) -> int:
+        """The widest that the width of the rows allows, with no shift."""
+        return min(self.full_vector, self.column_divisor)
+
+    @property
+    def natural_row_vector(self) -> int:
+        return min(self.full_vector, self.row_divisor)
+
 
 class Problem(NamedTuple):
     traits: Traits

@@ -28,15 +28,15 @@ def clamp(count: int, low: int, high: int) -> int:
 
 def natural_bytes(traits: Traits) -> int:
     """The widest access that the width of the rows allows."""
-    return min(traits.full_vector, traits.column_divisor) * VECTOR_BYTES // traits.full_vector
+    return traits.natural_vector * VECTOR_BYTES // traits.full_vector
 
 
 def choose_vectors(problem: Problem) -> Schedule:
     """A schedule with only its vectors chosen."""
     traits = problem.traits
-    full, natural = traits.full_vector, min(traits.full_vector, traits.column_divisor)
+    full, natural = traits.full_vector, traits.natural_vector
     if not traits.columns_contiguous:
-        return Schedule(1, 1, 1, row_vector=min(full, traits.row_divisor), across_rows=True)
+        return Schedule(1, 1, 1, row_vector=traits.natural_row_vector, across_rows=True)
     # A shifted row pays for its two edges, and for weights that are out of step with it.
     if traits.shared_by_rows:
         few_registers = traits.column_state_bytes or problem.width > 8 * LARGE_BLOCK * natural

@@ -22,7 +22,7 @@ def legal_schedules(problem: Problem, device: DeviceModel) -> list[Schedule]:
 def _layouts(problem: Problem) -> Iterator[Schedule]:
     """Vectors and block shapes."""
     traits, full = problem.traits, problem.traits.full_vector
-    vector, row_vector = min(full, traits.column_divisor), min(full, traits.row_divisor)
+    vector, row_vector = traits.natural_vector, traits.natural_row_vector
     vectors = [
         (vector, row_vector, False),
         (vector, 1, False),

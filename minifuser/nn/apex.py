@@ -1,7 +1,9 @@
 """The two bare kernels of apex's fast layer norm, on rows x cols. They are for use inside an
 `autograd.Function`, and are not differentiable themselves."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,8 +14,9 @@ from minifuser.ir.dtypes import compute_dtype
 from minifuser.ir.fusion import Fusion, FusionGuard, makeScalar, makeSymbolicTensor
 from minifuser.ir.value import Value
 from minifuser.nn.eligibility import can_fuse, in_pytorch
-from minifuser.nn.kernels import Run
 from minifuser.runtime.executor import FusionExecutorCache
+
+Run: TypeAlias = Callable[[Sequence[Any]], list[Tensor]]
 
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,93 +1,125 @@
-"""The path of a fused call: one dictionary lookup, and one `autograd.Function` if a gradient is needed."""
+"""The path of a fused call: a lookup, a guarded launch, and an `autograd.Function` if it has gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from minifuser.errors import GraphError, InputError
 from minifuser.ir.dtypes import compute_dtype
-from minifuser.nn.eligibility import can_fuse, in_pytorch
-from minifuser.nn.kernels import Kernels
+from minifuser.nn.eligibility import can_fuse, in_pytorch, is_intercepted
+from minifuser.nn.formulas import Formula
+from minifuser.nn.kernels import Kernels, kernels_for
+from minifuser.runtime.arguments import PLAIN_TENSORS
+from minifuser.runtime.bounded import MAX_SIGNATURES, remember
+from minifuser.runtime.emulator import is_emulating
+from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.runtime.lean_autograd import lean_apply
+from minifuser.runtime.shortcut import Shortcut, refuse
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_kernels: dict[tuple[Any, ...], Kernels] = {}
+class _Route:
+    """What a call came to. A later one that passes the guards of its shortcuts would come to the same."""
+
+    def __init__(self, kernels: Kernels, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+        self.kernels = kernels
+        self.bias_shape = None if bias is None else bias.shape
+        self.wanted = tuple([each is not None and each.requires_grad for each in (x, weight, bias)])
+        self.has_backward = True in self.wanted and is_grad_enabled()
+        # From the wanted gradients, and then a None, to a result for each argument of `FusedNorm`.
+        self.arrange = itemgetter(*[sum(self.wanted[:n]) if self.wanted[n] else -1 for n in range(3)], -1)
+        self.forward: Shortcut = refuse
+        self.backward: Shortcut = refuse
+
+
+_routes: dict[Hashable, _Route] = {}
 
 
 def normalize(
-    formula: tuple[Any, ...], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *further: Any
+    kind: type[Formula],
+    settings: tuple[Any, ...],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *further: Any,
 ) -> Tensor | None:
-    """`formula` is a `Formula` class and its fields, which are quicker to hash than an instance. The result
-    is None for arguments that the kernels refuse: PyTorch then either takes them or raises its own error."""
-    inputs: list[Any] = [x]
-    tracked, weight_dtype, bias_dtype = x.requires_grad, None, None
-    if weight is not None:
-        inputs.append(weight)
-        tracked, weight_dtype = tracked or weight.requires_grad, weight.dtype
-    if bias is not None:
-        inputs.append(bias)
-        tracked, bias_dtype = tracked or bias.requires_grad, bias.dtype
-    inputs += (eps, *further)
-    device = "cuda" if x.is_cuda else "cpu"
-    key = formula, x.ndim, x.dtype, weight_dtype, bias_dtype, device, is_autocast_enabled(device)
-    kernels = _kernels.get(key)
-    if kernels is None:
-        if x.dtype not in _FLOATS:
-            return None
-        kernels = _kernels.setdefault(key, Kernels(formula[0](*formula[1:]), x, weight, bias))
-    try:
-        if tracked and is_grad_enabled():
-            return _apply(x, weight, bias, (kernels, inputs, eps))
-        return kernels.infer(inputs)[0]
-    except (GraphError, InputError):
+    """`settings` are for `kind.for_input`. The result is None for a call that the kernels must not or cannot
+    take: PyTorch then either takes it or raises its own error."""
+    if is_intercepted() or type(x) not in PLAIN_TENSORS:
         return None
+    inputs: tuple[Any, ...]
+    if weight is None:
+        inputs = (x, eps) if bias is None else (x, bias, eps)
+    else:
+        inputs = (x, weight, eps) if bias is None else (x, weight, bias, eps)
+    inputs += further
+    try:
+        key = kind, settings, x.shape, weight is None, is_grad_enabled()
+        route = _routes.get(key)
+    except (RuntimeError, TypeError):  # a nested tensor, or a setting that is no number
+        return None
+    if route is None or (outputs := route.forward(inputs)) is None:
+        if not can_fuse(x, weight, bias) or (kernels := kernels_for(kind, settings, x, weight, bias)) is None:
+            return None
+        route = _Route(kernels, x, weight, bias)
+        try:
+            outputs, route.forward = _run(kernels.forward if route.has_backward else kernels.infer, inputs)
+        except (GraphError, InputError):
+            return None
+        remember(_routes, key, route, MAX_SIGNATURES)
+    output: Tensor = _apply(x, weight, bias, (route, eps, outputs)) if route.has_backward else outputs[0]
+    return output
+
+
+def _run(executor: FusionExecutorCache, inputs: Sequence[Any]) -> tuple[list[Tensor], Shortcut]:
+    """The outputs, and a shortcut for calls like this one."""
+    plan, shortcut, *_ = executor._call_for(inputs)
+    if inputs[0].is_cuda:
+        return plan(inputs), shortcut
+    return plan(inputs), lambda inputs: shortcut(inputs) if is_emulating() else None
 
 
 class FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        call: tuple[Kernels, list[Any], float],
+        ctx: Any, x: Tensor, weight: Tensor | None, _: Tensor | None, call: tuple[_Route, float, list[Tensor]]
     ) -> Tensor:
-        kernels, inputs, eps = call
-        output, *statistics = kernels.forward(inputs)
-        ctx.call = kernels, eps, None if bias is None else bias.shape
-        ctx.save_for_backward(x, weight, *statistics)
+        """The kernel has been launched already."""
+        ctx.route, ctx.eps, saved = call
+        output = saved[0]
+        saved[:1] = (x,) if weight is None else (x, weight)
+        ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *statistics = ctx.saved_tensors
-        wanted, gradients = ctx.needs_input_grad, None
-        if not is_grad_enabled() and can_fuse(dy, x, weight):
-            inputs = [dy, x, *statistics] if weight is None else [dy, x, weight, *statistics]
-            try:  # noqa: SIM105
-                gradients = ctx.call[0].backward(wanted)(inputs)
-            except InputError:  # as for a batch of gradients, which passes for a plain tensor
-                pass
-        if gradients is None:
-            gradients = in_pytorch(_differentiable_backward, *ctx.call, dy, x, weight, statistics, wanted)
-        return tuple([gradients.pop(0) if is_wanted else None for is_wanted in wanted])
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        route, inputs = ctx.route, (dy, *ctx.saved_tensors)
+        if is_grad_enabled() or is_intercepted() or (gradients := route.backward(inputs)) is None:
+            gradients = _new_backward(route, ctx.eps, inputs)
+        gradients.append(None)
+        return route.arrange(gradients)
 
 
-# Function.apply only adds support for functorch, which never gets here, and costs a few microseconds.
-_apply: Callable[..., Tensor] = super(torch.autograd.Function, FusedNorm).apply
+_apply = lean_apply(FusedNorm)
+
+
+def _new_backward(route: _Route, eps: float, inputs: Sequence[Tensor]) -> list[Tensor]:
+    dy, x, *statistics = inputs
+    weight = statistics.pop(0) if route.kernels.has_weight else None
+    if not is_grad_enabled() and can_fuse(dy, x, weight):
+        try:
+            gradients, route.backward = _run(route.kernels.backward(route.wanted), inputs)
+            return gradients
+        except InputError:  # as for a batch of gradients, which passes for a plain tensor
+            pass
+    return in_pytorch(_differentiable_backward, route, eps, dy, x, weight, statistics)
 
 
 def _differentiable_backward(
-    kernels: Kernels,
-    eps: float,
-    bias_shape: torch.Size | None,
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    statistics: Sequence[Tensor],
-    wanted: Sequence[bool],
+    route: _Route, eps: float, dy: Tensor, x: Tensor, weight: Tensor | None, statistics: Sequence[Tensor]
 ) -> list[Tensor]:
     """Autograd rounds these to the dtypes of the inputs."""
     create_graph, dtype = is_grad_enabled(), compute_dtype(x.dtype)
@@ -95,9 +127,9 @@ def _differentiable_backward(
         # Views, so that neither the tensors' hooks nor other paths between them take part.
         x = x.to(dtype).view_as(x)
         weight = None if weight is None else weight.to(dtype).view_as(weight)
-        bias = None if bias_shape is None else x.new_zeros(bias_shape, requires_grad=True)
-        output = kernels.formula.reference(x, weight, bias, eps, statistics)
+        bias = None if route.bias_shape is None else x.new_zeros(route.bias_shape, requires_grad=True)
+        output = route.kernels.formula.reference(x, weight, bias, eps, statistics)
     leaves = [
-        leaf for leaf, keep in zip((x, weight, bias), wanted, strict=False) if keep and leaf is not None
+        leaf for leaf, keep in zip((x, weight, bias), route.wanted, strict=True) if keep and leaf is not None
     ]
     return list(torch.autograd.grad(output, leaves, dy.to(dtype), create_graph=create_graph))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from minifuser.nn import formulas
 from minifuser.nn.autograd import normalize
-from minifuser.nn.eligibility import is_channels_last
 
 
 def fused_batch_norm(
@@ -40,15 +39,8 @@ def fused_batch_norm(
         further.append(batches)
     if momentum is not None:
         further.append(momentum)
-    formula = (
-        formulas.BatchNorm,
-        is_channels_last(x),
-        training,
-        dtype,
-        batches is not None,
-        momentum is not None,
-    )
-    return normalize(formula, x, weight, bias, eps, *further)
+    settings = training, dtype, batches is not None, momentum is not None
+    return normalize(formulas.BatchNorm, settings, x, weight, bias, eps, *further)
 
 
 def cumulative_batch_norm(

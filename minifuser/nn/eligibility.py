@@ -19,9 +19,14 @@ _PLAIN_OR_ABSENT = PLAIN_TENSORS | {type(None)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+def is_intercepted() -> bool:
+    """The part of `can_fuse` that no guard on tensors and dispatch keys can stand in for."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+
+
 def can_fuse(x: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     return (
-        not is_compiling()
+        not is_intercepted()
         and type(x) in PLAIN_TENSORS
         and type(first) in _PLAIN_OR_ABSENT
         and type(second) in _PLAIN_OR_ABSENT
@@ -29,10 +34,8 @@ def can_fuse(x: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor |
         and not (
             x.is_nested
             or x._is_zerotensor()  # some gradients are such zeros, with no memory
-            or _len_torch_dispatch_stack()
             or _are_functorch_transforms_active()
             or _is_tracing()
-            or forward_ad._current_level >= 0
         )
     )
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,18 @@ from minifuser import ops
 from minifuser.ir.fusion import Fusion, makeScalar, makeSymbolicTensor
 from minifuser.ir.sizes import Shape
 from minifuser.ir.value import Value
+from minifuser.nn.eligibility import is_channels_last
 from minifuser.ops.arguments import widen
 
 
 @dataclass(frozen=True)
 class Formula(ABC):
     channels_last: bool  # the format of the output; otherwise it is contiguous
+
+    @classmethod
+    def for_input(cls, x: Tensor, *settings: Any) -> Self | None:
+        """None if PyTorch must decide. It may depend on the layout of `x`, which is guarded, and no more."""
+        return cls(is_channels_last(x), *settings)
 
     def parameter_shape(self, x: Value) -> Shape:
         return x.shape[1:2]
@@ -43,6 +50,11 @@ class Formula(ABC):
     ) -> Tensor: ...
 
 
+def _trailing_rank(x: Tensor, shape: object) -> int:
+    """The length of `shape` if the shape of `x` ends with it, else 0."""
+    return len(shape) if isinstance(shape, tuple) and x.shape[-len(shape) :] == shape else 0
+
+
 def _sample(dtype: torch.dtype, device: torch.device) -> Tensor:
     """For asking torch what autocast makes of an op, which varies with its version and the device."""
     return torch.ones(2, 2, dtype=dtype, device=device)
@@ -51,6 +63,11 @@ def _sample(dtype: torch.dtype, device: torch.device) -> Tensor:
 @dataclass(frozen=True)
 class LayerNorm(Formula):
     rank: int  # of the normalised shape
+
+    @classmethod
+    def for_input(cls, x: Tensor, *settings: Any) -> Self | None:
+        rank = _trailing_rank(x, *settings)
+        return cls(False, rank) if rank else None
 
     def parameter_shape(self, x: Value) -> Shape:
         return x.shape[-self.rank :]
@@ -107,6 +124,11 @@ class RMSNorm(Formula):
     offset: int = 0  # is added to the weight
     dtype: torch.dtype | None = None  # of the output, in place of torch's rule
 
+    @classmethod
+    def for_input(cls, x: Tensor, *settings: Any) -> Self | None:
+        rank = _trailing_rank(x, settings[0])
+        return cls(is_channels_last(x), rank, *settings[1:]) if rank else None
+
     def parameter_shape(self, x: Value) -> Shape:
         return x.shape[-self.rank :]
 
@@ -135,6 +157,11 @@ class RMSNorm(Formula):
 @dataclass(frozen=True)
 class GroupNorm(Formula):
     groups: int
+
+    @classmethod
+    def for_input(cls, x: Tensor, *settings: Any) -> Self | None:
+        # torch refuses one sample with one value a group.
+        return None if x.numel() == settings[0] else super().for_input(x, *settings)
 
     def output_dtype(self, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         return F.group_norm(_sample(dtype, device), 1).dtype

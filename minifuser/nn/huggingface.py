@@ -15,7 +15,7 @@ from torch import Tensor
 from minifuser.ir.dtypes import compute_dtype
 from minifuser.nn import formulas
 from minifuser.nn.autograd import normalize
-from minifuser.nn.eligibility import can_fuse, in_pytorch, is_channels_last
+from minifuser.nn.eligibility import in_pytorch
 from minifuser.nn.functional import layer_norm
 from minifuser.nn.modules import LayerNorm, LayerNorm2d
 
@@ -49,12 +49,11 @@ class TransformersRMSNorm(torch.nn.RMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, weight = hidden_states, self.weight
         dtype = _output_dtype(self.dtype_rule, x.dtype, weight.dtype)
-        if can_fuse(x, weight, None):
-            formula = formulas.RMSNorm, is_channels_last(x), 1, self.offset, dtype
-            output = normalize(formula, x, weight, None, self.eps)
-            if output is not None:
-                return output
-        return in_pytorch(_torch_rms_norm, x, weight, self.eps, self.offset, dtype)
+        settings = self.normalized_shape, self.offset, dtype
+        output = normalize(formulas.RMSNorm, settings, x, weight, None, self.eps)
+        return (
+            in_pytorch(_torch_rms_norm, x, weight, self.eps, self.offset, dtype) if output is None else output
+        )
 
 
 class TransformersLayerNorm2d(torch.nn.LayerNorm):

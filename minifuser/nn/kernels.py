@@ -1,8 +1,8 @@
 """The executors of one formula at one rank and one set of dtypes. Each is built when it is first needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ from minifuser.ir.value import Value
 from minifuser.nn.formulas import Formula
 from minifuser.runtime.executor import FusionExecutorCache
 
-Run: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Kernels:
@@ -21,29 +21,30 @@ class Kernels:
         self, formula: Formula, x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None
     ) -> None:
         self.formula = formula
+        self.has_weight = weight is not None
         self._rank = x.ndim
         self._dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
         self._dtype, self._output_dtype = x.dtype, formula.output_dtype(x.dtype, x.device)
-        self._backwards: dict[tuple[bool, ...], Run] = {}
+        self._backwards: dict[tuple[bool, ...], FusionExecutorCache] = {}
 
     @cached_property
-    def infer(self) -> Run:
+    def infer(self) -> FusionExecutorCache:
         """From x, the parameters that are present, eps and the formula's further inputs, to the output."""
         fusion, _ = self._forward_graph()
-        return FusionExecutorCache(fusion).runFusionWithInputs
+        return FusionExecutorCache(fusion)
 
     @cached_property
-    def forward(self) -> Run:
+    def forward(self) -> FusionExecutorCache:
         """As `infer`, with the statistics after the output."""
         fusion, statistics = self._forward_graph()
         for statistic in statistics:
             fusion.addOutput(statistic)
-        return FusionExecutorCache(fusion).runFusionWithInputs
+        return FusionExecutorCache(fusion)
 
-    def backward(self, wanted: tuple[bool, ...]) -> Run:
+    def backward(self, wanted: tuple[bool, ...]) -> FusionExecutorCache:
         """From dy, x, the weight if present and the statistics, to those `wanted` of the three gradients."""
         if wanted not in self._backwards:
-            self._backwards[wanted] = FusionExecutorCache(self._backward_graph(wanted)).runFusionWithInputs
+            self._backwards[wanted] = FusionExecutorCache(self._backward_graph(wanted))
         return self._backwards[wanted]
 
     def _declare(self, fusion: Fusion, with_bias: bool) -> tuple[Value, Value | None, Value | None]:
@@ -80,8 +81,26 @@ class Kernels:
             for statistic in statistics:
                 fusion.addInput(statistic)
         gradients = self.formula.backward(dy, x, weight, bias, statistics)
-        for gradient, dtype, is_wanted in zip(gradients, self._dtypes, wanted, strict=False):
+        for gradient, dtype, is_wanted in zip(gradients, self._dtypes, wanted, strict=True):
             if is_wanted:
                 assert gradient is not None and dtype is not None
                 fusion.addOutput(convert(gradient, dtype))
         return fusion
+
+
+_kernels: dict[Hashable, Kernels] = {}
+
+
+def kernels_for(
+    kind: type[Formula],
+    settings: tuple[Any, ...],
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+) -> Kernels | None:
+    if x.dtype not in _FLOATS or (formula := kind.for_input(x, *settings)) is None:
+        return None
+    device = "cuda" if x.is_cuda else "cpu"
+    dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+    key = formula, x.ndim, *dtypes, device, torch.is_autocast_enabled(device)
+    return _kernels.get(key) or _kernels.setdefault(key, Kernels(formula, x, weight, bias))

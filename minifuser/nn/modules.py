@@ -41,10 +41,8 @@ class LayerNorm2d(torch.nn.LayerNorm):
                 f"got shape {list(input.shape)}"
             )
         weight, bias = self.weight, self.bias
-        if can_fuse(input, weight, bias):
-            output = normalize((formulas.LayerNorm2d, is_channels_last(input)), input, weight, bias, self.eps)
-            if output is not None:
-                return output
+        if (output := normalize(formulas.LayerNorm2d, (), input, weight, bias, self.eps)) is not None:
+            return output
         rows = input.permute(0, 2, 3, 1)
         output = in_pytorch(F.layer_norm, rows, self.normalized_shape, weight, bias, self.eps).permute(
             0, 3, 1, 2

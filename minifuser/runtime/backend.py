@@ -73,8 +73,8 @@ class Backend(ABC):
         current. The buffer starts with a pointer to the rest of it."""
 
     @abstractmethod
-    def on_device(self, run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-        """`run()`, in a state in which `enter` succeeds."""
+    def on_device(self, run: Callable[..., list[torch.Tensor]], inputs: Any) -> list[torch.Tensor]:
+        """`run(inputs)`, in a state in which `enter` succeeds."""
 
 
 def parameter_buffer() -> tuple[Any, int]:

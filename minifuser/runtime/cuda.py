@@ -90,12 +90,14 @@ class CudaBackend(Backend):
         if not early or self.model.architecture < 90:
             return partial(driver.launchKernel, *shape)
         bindings, configurations = _bindings(), dict[int, Any]()
+        launch, handle = bindings.cuLaunchKernelEx, bindings.CUfunction(function)
 
         def launch_early(stream: int, parameters: int, extra: int) -> None:
             if (configuration := configurations.get(stream)) is None:
                 configurations.clear()
                 configuration = configurations[stream] = _configuration(entry, grid, stream, early=True)
-            _check(*bindings.cuLaunchKernelEx(configuration, function, parameters, extra))
+            if status := launch(configuration, handle, parameters, extra)[0]:
+                _check(status)
 
         return launch_early
 
@@ -110,9 +112,9 @@ class CudaBackend(Backend):
             buffer, address = self._thread.parameters = parameter_buffer()
         return buffer, address, _raw_stream(index)
 
-    def on_device(self, run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    def on_device(self, run: Callable[..., list[torch.Tensor]], inputs: Any) -> list[torch.Tensor]:
         with torch.cuda.device(self._index):
-            return run()
+            return run(inputs)
 
     def _bind_context(self) -> None:
         """A new thread, such as autograd's, has no CUDA context until the runtime API gives it one."""

@@ -149,8 +149,8 @@ class Emulator(Backend):
         buffer, address = self._thread.parameters
         return buffer, address, 0
 
-    def on_device(self, run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-        return run()
+    def on_device(self, run: Callable[..., list[torch.Tensor]], inputs: Any) -> list[torch.Tensor]:
+        return run(inputs)
 
 
 def _poisoned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import is_grad_enabled
 
 from minifuser.errors import FusionError, GraphError, InputError
 from minifuser.ir.fusion import Fusion
@@ -30,7 +31,7 @@ from minifuser.runtime.explain import Explanation, explain_program
 from minifuser.runtime.kernel_runtime import FusionKernelRuntime
 from minifuser.runtime.launch import Plan, Planner
 from minifuser.runtime.program import Heuristic, Program, build_program
-from minifuser.runtime.shortcut import Matcher, compile_matcher, never
+from minifuser.runtime.shortcut import Shortcut, compile_shortcut, refuse
 from minifuser.scheduler.device import H100, DeviceModel
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.schedule import Schedule
@@ -53,7 +54,8 @@ def backend_for(device: torch.device) -> Backend:
 
 class _Call(NamedTuple):
     plan: Plan
-    matches: Matcher
+    shortcut: Shortcut
+    tracked: list[int]  # the inputs that require grad
     runtime: FusionKernelRuntime | None
 
 
@@ -76,15 +78,18 @@ class FusionExecutorCache:
         self._plans: dict[Hashable, _Call] = {}
         self._programs: dict[Program, Signature] = {}  # each with the call that it was built for
         self._runtimes: dict[tuple[Program, tuple[Schedule, ...]], FusionKernelRuntime] = {}
-        self._recent = _Call(lambda _: [], never, None)
-        self._matcher_for = compile_matcher(self._rules)
+        self._recent = _Call(lambda *_: [], refuse, [], None)
+        self._shortcut_for = compile_shortcut(self._rules)
         self._compiling = threading.Lock()
 
     def runFusionWithInputs(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        plan, matches, _ = self._recent
-        if not matches(inputs):
-            plan, _, _ = self._recent = self._find_call(inputs) or self._prepare(inputs)
+        _, shortcut, tracked, _ = self._recent
         try:
+            if not (tracked and is_grad_enabled()) and (outputs := shortcut(inputs)) is not None:
+                return outputs
+            plan, _, tracked, _ = self._call_for(inputs)
+            if tracked and is_grad_enabled():
+                _object_to_grad_mode(tracked, self._rules.written)
             return plan(inputs)
         except struct.error:  # an int that does not fit
             self._rules.check(inputs)
@@ -122,6 +127,10 @@ class FusionExecutorCache:
         entries = describe(inputs, self._rules.by_value)
         return entries, self._rules.context(inputs, entries)
 
+    def _call_for(self, inputs: Sequence[Any]) -> _Call:
+        call = self._recent = self._find_call(inputs) or self._prepare(inputs)
+        return call
+
     def _find_call(self, inputs: Sequence[Any]) -> _Call | None:
         if not isinstance(inputs, (list, tuple)):
             return None
@@ -150,11 +159,10 @@ class FusionExecutorCache:
                 plan = runtime._planner.plan(bindings)
             except Exception as error:
                 self._blame(error, signature)
-            if tracked := [position for position in self._rules.tensors if inputs[position].requires_grad]:
-                plan = _minding_grad_mode(plan, tracked, self._rules.written)
+            tracked = [position for position in self._rules.tensors if inputs[position].requires_grad]
             key = signature if self._rules.needs_context else entries
-            matches = never if context.overlapping else self._matcher_for(inputs)
-            return remember(self._plans, key, _Call(plan, matches, runtime), MAX_SIGNATURES)
+            shortcut = refuse if context.overlapping else self._shortcut_for(inputs, plan)
+            return remember(self._plans, key, _Call(plan, shortcut, tracked, runtime), MAX_SIGNATURES)
 
     def _compile(
         self, signature: Signature, program: Program, bindings: Bindings, schedules: tuple[Schedule, ...]
@@ -202,18 +210,13 @@ class FusionExecutorCache:
         raise error
 
 
-def _minding_grad_mode(plan: Plan, tracked: Sequence[int], written: Sequence[int]) -> Plan:
-    def run(inputs: Sequence[Any]) -> list[torch.Tensor]:
-        if torch.is_grad_enabled():
-            if clash := [position for position in tracked if position in written]:
-                raise InputError(
-                    f"input {clash[0]} requires grad and is written in place: call under torch.no_grad()"
-                )
-            warnings.warn(
-                f"input {tracked[0]} requires grad, but the outputs of a fusion are not differentiable. "
-                "Call under torch.no_grad(), or detach it.",
-                stacklevel=3,
-            )
-        return plan(inputs)
-
-    return run
+def _object_to_grad_mode(tracked: Sequence[int], written: Sequence[int]) -> None:
+    if clash := [position for position in tracked if position in written]:
+        raise InputError(
+            f"input {clash[0]} requires grad and is written in place: call under torch.no_grad()"
+        )
+    warnings.warn(
+        f"input {tracked[0]} requires grad, but the outputs of a fusion are not differentiable. "
+        "Call under torch.no_grad(), or detach it.",
+        stacklevel=3,
+    )

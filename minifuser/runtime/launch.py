@@ -22,7 +22,8 @@ from minifuser.scheduler.geometry import FINISH_THREADS, launch_geometry
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.schedule import Schedule
 
-Plan: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
+# Called with the inputs and, if the caller has read them already, with their addresses.
+Plan: TypeAlias = Callable[..., list[torch.Tensor]]
 
 # An early launch hides a gap on the GPU but costs the host more, so it is for kernels that outlast the host.
 EARLY_LAUNCH_ELEMENTS = 1 << 20
@@ -144,10 +145,14 @@ def _compile_plan(
         alive.add(buffer)
         return name
 
+    def address(buffer: Buffer) -> str:
+        read = f"{tensor(buffer)}.data_ptr()"
+        return f"addresses[{buffer.position}] if addresses else {read}" if buffer.role == "input" else read
+
     for n, step in enumerate(steps):
         parameters = step.kernel.parameters
         namespace[f"pack{n}"] = parameters.formats()[0].pack_into
-        arguments = [f"{tensor(buffer)}.data_ptr()" for buffer in parameters.buffers]
+        arguments = list(map(address, parameters.buffers))
         if parameters.has_scratch:
             lines.append(f"scratch = empty(scratch_shape{n}, (1,), uint8)")
             arguments.append("scratch.data_ptr()")
@@ -178,10 +183,10 @@ def _compile_plan(
 def close(layouts, launches):
     [{layouts}] = layouts
     [{launches}] = launches
-    def run(inputs):
+    def run(inputs, addresses=()):
         state = enter()
         if state is None:
-            return on_device(lambda: run(inputs))
+            return on_device(run, inputs)
         parameters, address, stream = state
 {body}        return [{outputs}]
     return run

@@ -1,50 +1,54 @@
-"""Recognises a call like the last one, in a fraction of the time that building its signature takes."""
+"""Runs a call like an earlier one, in a fraction of the time that building its signature takes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from torch import Tensor
+
 from minifuser.runtime.arguments import InputRules, byte_span
 from minifuser.runtime.cuda import tensor_guards
+from minifuser.runtime.launch import Plan
 
-Matcher: TypeAlias = Callable[[Any], bool]
+# Gives None, having done nothing, unless the inputs and torch's dispatch keys are like those it was made for.
+# It may refuse a call that it could have run, and holds no tensor.
+Shortcut: TypeAlias = Callable[[Any], list[Tensor] | None]
 
 
-def never(_: Any) -> bool:
-    return False
+def refuse(_: Any) -> None:
+    return None
 
 
-def compile_matcher(rules: InputRules) -> Callable[[Sequence[Any]], Matcher]:
-    """Gives a function from example inputs to a test for inputs with their signature. The test may say no
-    when the answer is yes, and holds no tensor."""
+def compile_shortcut(rules: InputRules) -> Callable[[Sequence[Any], Plan], Shortcut]:
+    """Gives a function from example inputs, and the plan for them, to their shortcut."""
     if tensor_guards is None or not rules.tensors:
-        return lambda _: never
+        return lambda _inputs, _plan: refuse
     count = len(rules.declared)
     scalars = [n for n in range(count) if n not in rules.tensors]
-    remembered = {f"low{n}": f"(at & 15 if (at := x{n}.data_ptr()) else None)" for n in rules.tensors}
-    remembered |= {f"type{n}": f"type(x{n})" for n in scalars} | {
-        f"value{n}": f"x{n}" for n in rules.by_value
-    }
+    remembered = {f"low{n}": f"(at{n} & 15 if (at{n} := x{n}.data_ptr()) else None)" for n in rules.tensors}
+    remembered |= {f"type{n}": f"type(x{n})" for n in scalars}
+    remembered |= {f"value{n}": f"x{n}" for n in rules.by_value}
     conditions = [f"{expression} == {name}" for name, expression in remembered.items()]
     if rules.written:
         remembered |= {f"span{n}": f"byte_span(x{n})" for n in rules.tensors}
     pairs = {(min(a, b), max(a, b)) for a in rules.written for b in rules.tensors if a != b}
-    conditions += [f"not -span{a} < x{a}.data_ptr() - x{b}.data_ptr() < span{b}" for a, b in sorted(pairs)]
+    conditions += [f"not -span{a} < at{a} - at{b} < span{b}" for a, b in sorted(pairs)]
     names, tensors = ("".join(f"x{n}, " for n in positions) for positions in (range(count), rules.tensors))
+    addresses = "".join("0, " if n in scalars else f"at{n}, " for n in range(count))
     namespace: dict[str, Any] = {"tensor_guards": tensor_guards, "byte_span": byte_span}
     exec(
         f"""\
-def matcher_for(inputs):
+def shortcut_for(inputs, plan):
     {names}= inputs
     same_tensors = tensor_guards({tensors}dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     {"; ".join(f"{name} = {expression}" for name, expression in remembered.items())}
-    def matches(inputs):
-        if (type(inputs) is not list and type(inputs) is not tuple) or len(inputs) != {count}:
-            return False
-        {names}= inputs
-        return same_tensors({tensors}) and {" and ".join(conditions)}
-    return matches
+    def shortcut(inputs):
+        if (type(inputs) is list or type(inputs) is tuple) and len(inputs) == {count}:
+            {names}= inputs
+            if same_tensors({tensors}) and {" and ".join(conditions)}:
+                return plan(inputs, ({addresses}))
+    return shortcut
 """,
         namespace,
     )
-    matcher_for: Callable[[Sequence[Any]], Matcher] = namespace["matcher_for"]
-    return matcher_for
+    shortcut_for: Callable[[Sequence[Any], Plan], Shortcut] = namespace["shortcut_for"]
+    return shortcut_for

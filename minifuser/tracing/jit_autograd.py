@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 
 from minifuser.errors import FusionError
+from minifuser.runtime.lean_autograd import lean_apply
 from minifuser.tracing.nodes import dim_order, is_view, traced
 from minifuser.tracing.program import Plan
 
@@ -61,8 +62,7 @@ def direct_runner(graphs: Mapping[str, CompiledGraph], metadata: Any, replay: Ru
     passes = _Passes(graphs["forward"], graphs["backward"], metadata, replay)
     if len(passes.differentiable) != len(passes.gradient_orders):
         return None
-    apply: Any = super(torch.autograd.Function, _Fused).apply  # skips the checks for functorch
-    return lambda tensors: apply(passes, *tensors)
+    return lambda tensors: _apply(passes, *tensors)
 
 
 def _without_grad(run: Runner) -> Runner:
@@ -124,6 +124,9 @@ class _Fused(torch.autograd.Function):
         for position, order in zip(passes.differentiable, passes.gradient_orders, strict=True):
             arguments.append(gradients[position] if order is None else _in_order(gradients[position], order))
         return None, *passes.backward(arguments)
+
+
+_apply = lean_apply(_Fused)
 
 
 def _in_order(x: Tensor, order: list[int]) -> Tensor:

@@ -87,9 +87,11 @@ def nested(module, x):
 
 USES = {
     "vmap": lambda module, x: torch.vmap(module)(x),
+    "vmap around a plain input": lambda module, x: torch.vmap(lambda scale: scale * module(x))(x),
     "grad": lambda module, x: torch.func.grad(lambda x: module(x).sin().sum())(x),
     "jvp": lambda module, x: torch.func.jvp(module, (x,), (x * x,)),
     "make_fx": lambda module, x: make_fx(module)(x)(x * x),
+    "make_fx around a plain input": lambda module, x: make_fx(lambda scale: scale * module(x))(x)(x * x),
     "jit.trace": lambda module, x: torch.jit.trace(module, x)(x * x),
     "symbolic_trace": lambda module, x: torch.fx.symbolic_trace(module)(x),
     "export": lambda module, x: torch.export.export(module, (x,)).module()(x * x),
@@ -101,9 +103,10 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.filterwarnings("ignore:.*(deprecated|prototype)")
-def test_higher_order_use(use):
+@pytest.mark.parametrize("input_grad", [False, True])
+def test_higher_order_use(use, input_grad):
     ours, theirs = pair("LayerNorm")
-    check_step(ours, theirs, sample())
+    check_step(ours, theirs, sample(), input_grad=input_grad)  # leaves a shortcut that must not be taken
     assert_close(USES[use](ours, sample()), USES[use](theirs, sample()))
 
 

@@ -244,8 +244,9 @@ def test_a_side_stream():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("captured", [False, True], ids=["eager", "captured"])
-def test_a_kernel_that_starts_early_sees_all_the_work_before_it(captured):
-    source = torch.zeros(8192, 1024, device="cuda")
+@pytest.mark.parametrize("rows", [2, 8192])
+def test_a_kernel_that_starts_early_sees_all_the_work_before_it(rows, captured):
+    source = torch.zeros(rows, 1024, device="cuda")
     executor, side = (
         mf.FusionExecutorCache(build(lambda x: mf.flip(x, [0]) + 1, [source])),
         torch.cuda.Stream(),

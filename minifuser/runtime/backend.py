@@ -63,9 +63,9 @@ class Backend(ABC):
         """A handle for `launcher`, and how many of its blocks the device runs at once."""
 
     @abstractmethod
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int], early: bool) -> Launch:
-        """`spans` are the bytes behind each pointer parameter. An `early` kernel may start while the one
-        before it is still running, and waits for it by itself."""
+    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
+        """`spans` are the bytes behind each pointer parameter. A kernel may start while the one before it
+        is still running, and waits for it by itself."""
 
     @abstractmethod
     def enter(self) -> tuple[Any, int, int] | None:

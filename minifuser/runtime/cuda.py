@@ -82,12 +82,12 @@ class CudaBackend(Backend):
             _check(status)
             return function, clusters * entry.cluster
 
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int], early: bool) -> Launch:
+    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
         driver = self._cupy.driver
         shape = (function, grid, 1, 1, entry.threads, 1, 1, entry.shared_bytes)
         if entry.cooperative:
             return lambda stream, parameters, _: driver.launchCooperativeKernel(*shape, stream, parameters)
-        if not early or self.model.architecture < 90:
+        if self.model.architecture < 90 or not _has_bindings():
             return partial(driver.launchKernel, *shape)
         bindings, configurations = _bindings(), dict[int, Any]()
         launch, handle = bindings.cuLaunchKernelEx, bindings.CUfunction(function)
@@ -129,6 +129,15 @@ def _bindings() -> Any:
     except ImportError as error:
         raise SetupError(f"this kernel needs cuda-bindings: {error}\n{nvrtc.INSTALL_ADVICE}") from error
     return driver
+
+
+@cache
+def _has_bindings() -> bool:
+    try:
+        _bindings()
+    except SetupError:
+        return False
+    return True
 
 
 def _configuration(entry: Entry, grid: int, stream: int = 0, early: bool = False) -> Any:

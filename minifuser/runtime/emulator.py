@@ -121,7 +121,7 @@ class Emulator(Backend):
         function.restype = ctypes.c_char_p
         return function
 
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int], early: bool) -> Launch:
+    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
         def launch(_stream: int, parameters: int, _extra: int) -> None:
             together = grid if entry.cooperative else entry.cluster
             packed, sizes = ctypes.c_void_p(parameters + 8), (ctypes.c_int64 * len(spans))(*spans)

@@ -25,8 +25,6 @@ from minifuser.scheduler.schedule import Schedule
 # Called with the inputs and, if the caller has read them already, with their addresses.
 Plan: TypeAlias = Callable[..., list[torch.Tensor]]
 
-# An early launch hides a gap on the GPU but costs the host more, so it is for kernels that outlast the host.
-EARLY_LAUNCH_ELEMENTS = 1 << 20
 MAX_ELEMENTS = 1 << 48  # only an expand gets there; it keeps every size parameter within int64
 
 
@@ -102,12 +100,11 @@ class Planner:
             scratch = groups * geometry.chunks * width * step.traits.column_state_bytes
             scratch += geometry.grid * step.kernel.letter_bytes * step.traits.exchanges
             spans = (*spans, scratch) if scratch else spans
-            early = groups * rows * width >= EARLY_LAUNCH_ELEMENTS
-            main = self._backend.launcher(step.functions[0], step.entries[0], geometry.grid, spans, early)
+            main = self._backend.launcher(step.functions[0], step.entries[0], geometry.grid, spans)
             finish = None
             if geometry.finish_grid:
                 finish = self._backend.launcher(
-                    step.functions[1], step.entries[1], geometry.finish_grid, spans, early
+                    step.functions[1], step.entries[1], geometry.finish_grid, spans
                 )
             launches.append(
                 (step.pack_sizes(*size_words(geometry, sizes, divisors)), (scratch,), main, finish)

@@ -117,6 +117,7 @@ def features(s):
     yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
     yield "hoist", s.hoist, s.row_loop
+    yield "pairs", s.paired_lanes, team if s.paired_lanes else ""
     yield "layout", s.across_rows, s.row_vector > 1
 
 

@@ -85,6 +85,7 @@ def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Ke
         "MAILBOX_BYTES": layout.mailbox_bytes,
         "SCRATCH_OFFSET": layout.scratch_offset,
         "COLUMN_PITCH": layout.column_pitch,
+        "ONLY_TRANSPOSES": kind_of(traits) == "transpose",
         "E4M3_SATURATES": _E4M3_SATURATES,
     }
     used = identifiers(code)

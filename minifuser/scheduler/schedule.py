@@ -50,6 +50,13 @@ class Schedule(NamedTuple):
         return 1 if WARP % self.teams else min(self.lanes, WARP // self.teams)
 
     @property
+    def paired_lanes(self) -> bool:
+        """Whether two lanes of a team sit side by side, so that a transposed store fills its sectors.
+        Lanes that shuffle cannot, and a tile in shared memory is slower so."""
+        transposes = self.across_rows and self.vector > 1 and self.row_vector > 1
+        return transposes and self.hold == "reread" and self.lanes_in_warp == 1 and self.lanes % 2 == 0
+
+    @property
     def warps(self) -> int:
         """That a team spans in one block."""
         return self.lanes // self.lanes_in_warp

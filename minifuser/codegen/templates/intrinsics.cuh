@@ -1,7 +1,10 @@
 // Everything that needs the hardware. runtime/host/twins.h has a twin of each for the emulator.
 
 template <int BYTES> __forceinline__ void read_global(unsigned* words, const void* from) {
-  if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 16 && ONLY_TRANSPOSES) {  // a warp takes part of a line, and its neighbours the rest
+    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(__cvta_generic_to_global(from)) : "memory");
+  } else if constexpr (BYTES == 16) {
     const uint4 loaded = *static_cast<const uint4*>(from);
     words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
   } else if constexpr (BYTES == 8) {

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 
 from minifuser.errors import GraphError, InputError
 from minifuser.ir.dtypes import compute_dtype
-from minifuser.nn.eligibility import can_fuse, in_pytorch, is_intercepted
+from minifuser.nn.eligibility import can_fuse, in_pytorch
 from minifuser.nn.formulas import Formula
 from minifuser.nn.kernels import Kernels, kernels_for
 from minifuser.runtime.arguments import PLAIN_TENSORS
@@ -17,7 +17,7 @@ from minifuser.runtime.bounded import MAX_SIGNATURES, remember
 from minifuser.runtime.emulator import is_emulating
 from minifuser.runtime.executor import FusionExecutorCache
 from minifuser.runtime.lean_autograd import lean_apply
-from minifuser.runtime.shortcut import Shortcut, refuse
+from minifuser.runtime.shortcut import Shortcut, is_intercepted, refuse
 
 
 class _Route:

@@ -6,22 +6,17 @@ from typing import Any, TypeVar
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._prims_common import suggest_memory_format
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from minifuser.runtime.arguments import PLAIN_TENSORS
 from minifuser.runtime.emulator import is_emulating
+from minifuser.runtime.shortcut import is_intercepted
 from minifuser.runtime.stats import counts
 
 _T = TypeVar("_T")
 
 _PLAIN_OR_ABSENT = PLAIN_TENSORS | {type(None)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def is_intercepted() -> bool:
-    """The part of `can_fuse` that no guard on tensors and dispatch keys can stand in for."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
 
 
 def can_fuse(x: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

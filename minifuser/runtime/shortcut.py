@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from minifuser.runtime.arguments import InputRules, byte_span
 from minifuser.runtime.cuda import tensor_guards
@@ -12,6 +15,11 @@ from minifuser.runtime.launch import Plan
 # Gives None, having done nothing, unless the inputs and torch's dispatch keys are like those it was made for.
 # It may refuse a call that it could have run, and holds no tensor.
 Shortcut: TypeAlias = Callable[[Any], list[Tensor] | None]
+
+
+def is_intercepted() -> bool:
+    """Whether torch must see each op, for a reason that no guard on tensors and dispatch keys notices."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
 
 
 def refuse(_: Any) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch._C import _are_functorch_transforms_active
 from torch.nn import Module
 
 from minifuser.errors import InputError
 from minifuser.runtime.arguments import PLAIN_TENSORS
 from minifuser.runtime.bounded import MAX_SIGNATURES, remember
+from minifuser.runtime.shortcut import is_intercepted
 from minifuser.tracing.jit_call import JitCall
 
 if TYPE_CHECKING:
@@ -55,12 +55,7 @@ class JitFunction:
         self._traces: dict[Trace, Hashable] = {}  # each with its kind of call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or _are_functorch_transforms_active()
-            or _len_torch_dispatch_stack()
-            or forward_ad._current_level >= 0
-        ):
+        if is_intercepted() or _are_functorch_transforms_active():
             return self._function(*args, **kwargs)
         call = JitCall(args, kwargs, self._modules, self._volatile)
         try:

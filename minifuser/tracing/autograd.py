@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 from unittest import mock
@@ -10,11 +10,13 @@ from unittest import mock
 from torch import Tensor
 from torch._functorch import config, partitioners
 from torch._guards import TracingContext, detect_fake_mode
+from torch._inductor import config as inductor_config
 from torch._prims import rng_prims
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
 
+from minifuser.tracing.composites import as_in_eager
 from minifuser.tracing.decompositions import decompositions
 from minifuser.tracing.nodes import aten, first_operand, same_elements, traced
 from minifuser.tracing.rules import POINTWISE, RULES, VIEWS, find_rule, prims
@@ -28,6 +30,14 @@ _STATISTICS = {  # the positions of the mean and the inverse deviation
     aten.native_layer_norm_backward.default: (3, 4),
 }
 _stock_op_types = partitioners.get_default_op_list
+
+
+@contextlib.contextmanager
+def tracing_aten() -> Iterator[None]:
+    """Open while AOTAutograd traces."""
+    # The tracer would drop a draw that only the backward pass reads, and so renumber the rest, under no_grad.
+    with as_in_eager(), inductor_config.patch(fallback_random=True):
+        yield
 
 
 def aot_options(compiler: Compiler, on_cpu: bool) -> dict[str, Any]:
@@ -57,6 +67,7 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMo
         mock.patch.object(partitioners, "get_default_op_list", _op_types),
         # The alternative draws from private generators, which torch.manual_seed does not reach.
         config.patch(graphsafe_rng_functionalization=False),
+        inductor_config.patch(fallback_random=False),
     ):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
     _trace_replayed_draws(backward.graph)

@@ -21,12 +21,13 @@ def backend(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    name: str | None = None,  # newer versions of torch.compile pass theirs on
 ) -> Callable[..., Any]:
     """For `torch.compile(model, backend=mf.backend)`. With `options={"strict": True}`, an op that would run
     in PyTorch is an error, unless it is left there by design."""
     from torch._dynamo.backends.common import aot_autograd
 
-    from minifuser.tracing.autograd import aot_options, donated_inputs
+    from minifuser.tracing.autograd import aot_options, donated_inputs, tracing_aten
     from minifuser.tracing.program import generate, plan_graph
 
     if mode not in (None, "default"):
@@ -42,7 +43,8 @@ def backend(
         donated = donated_inputs() if kind == "backward" else ()
         return generate(graph, plan_graph(graph, on_cpu, strict, donated))
 
-    return aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
+    with tracing_aten():
+        return aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
 
 
 def _register() -> None:

@@ -18,8 +18,9 @@ from minifuser.tracing.translate import translate
 _BY_DESIGN = {
     "matrix products": r"^aten\.(\w*mm(_v2)?|(add)?mv|v?dot)$",
     "convolutions": r"conv(olution|_|\d)",
-    "attention ops": r"attention",
+    "attention ops": r"^aten\.\w*attention",
     "pooling ops": r"pool",
+    "resizes with gradients": r"upsample",
     "scans": r"\.(log)?cum|scan$",
     "sorts": r"\.(sort|topk|kthvalue|(nan)?median|searchsorted)$",
     "scatters": r"\.((as_strided_)?scatter|(_unsafe_)?index_(add|put|reduce)|put$|embedding_dense_backward)",

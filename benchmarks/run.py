@@ -61,11 +61,7 @@ def measure(workload, names, timer):
     references = as_list(formula(*(x.double() if x.is_floating_point() else x for x in inputs)))
     call_bytes = total_bytes(inputs + eager)
     input_sets = rotation(workload.inputs, call_bytes)
-    row = {
-        "workload": str(workload),
-        "copy_us": timer.copy_microseconds(call_bytes),
-        "target": workload.target,
-    }
+    row = {"workload": str(workload), "copy_us": timer.copy_microseconds(call_bytes)}
     row |= dict.fromkeys(names)
     for name in (name for name in names if peers.covers(name, workload)):
         try:
@@ -92,11 +88,10 @@ def table(rows, names):
     def cell(figure):
         return "" if figure is None else f"{figure:.2f}"
 
-    columns = [*names, "target"]
-    lines = [["workload", "copy, us", *columns], ["---"] * (len(columns) + 2)]
-    lines += [[row["workload"], f"{row['copy_us']:.1f}", *(cell(row[c]) for c in columns)] for row in rows]
+    lines = [["workload", "copy, us", *names], ["---"] * (len(names) + 2)]
+    lines += [[row["workload"], f"{row['copy_us']:.1f}", *(cell(row[n]) for n in names)] for row in rows]
     for title, summary in (("geometric mean", statistics.geometric_mean), ("worst", max)):
-        figures = ([row[column] for row in rows] for column in columns)
+        figures = ([row[name] for row in rows] for name in names)
         lines.append([f"**{title}**", "", *(cell(summary(each) if all(each) else None) for each in figures)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -24,6 +24,10 @@ class Timer:
         self.pool = torch.cuda.graph_pool_handle()
         self.latest = None  # keeps the pool alive
 
+    def release_memory(self):
+        self.pool, self.latest = torch.cuda.graph_pool_handle(), None
+        torch.cuda.empty_cache()
+
     def microseconds(self, function, input_sets, replays=15):
         """The median replay over the number of calls. `function` must have run before."""
         graph = torch.cuda.CUDAGraph()

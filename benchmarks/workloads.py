@@ -189,7 +189,6 @@ class Workload(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    target: float | None = None  # in multiples of copy time
 
     @property
     def program(self):
@@ -211,39 +210,39 @@ class Workload(NamedTuple):
 
 
 NORM_SHAPES = [
-    ((20, 100, 35, 67), f32, 1.12, 1.20),
-    ((4096, 1024), f32, 1.03, 1.15),
-    ((4096, 1024), f16, 1.05, 1.35),
-    ((16384, 768), bf16, 1.03, 1.20),
-    ((16384, 4096), bf16, 1.03, 1.08),
-    ((8192, 12288), bf16, 1.03, 1.15),
-    ((2048, 65536), bf16, 1.08, 1.40),
-    ((262144, 128), bf16, 1.03, 1.12),
-    ((16384, 1023), bf16, 1.12, 1.20),
+    ((20, 100, 35, 67), f32),
+    ((4096, 1024), f32),
+    ((4096, 1024), f16),
+    ((16384, 768), bf16),
+    ((16384, 4096), bf16),
+    ((8192, 12288), bf16),
+    ((2048, 65536), bf16),
+    ((262144, 128), bf16),
+    ((16384, 1023), bf16),
 ]
 
 STANDARD = [
-    *(Workload("ln_fwd", shape, dtype, target) for shape, dtype, target, _ in NORM_SHAPES),
-    *(Workload("ln_bwd", shape, dtype, target) for shape, dtype, _, target in NORM_SHAPES),
-    Workload("add_rms_fwd", (16384, 4096), bf16, 1.03),
-    Workload("rms_bwd", (16384, 4096), bf16, 1.08),
-    Workload("chfirst_ln_fwd", (64, 96, 56, 56), f32, 1.05),
-    Workload("chfirst_ln_bwd", (64, 96, 56, 56), f32, 1.20),
-    Workload("bn_relu_add", (32, 256, 56, 56), f16, 1.20),
-    Workload("bn_relu_add_nhwc", (32, 256, 56, 56), f16, 1.25),
-    Workload("bn_relu_add_nhwc", (128, 512, 7, 7), f16, 1.50),
-    Workload("gn_silu", (8, 320, 64, 64), f16, 1.20),
-    Workload("gn_silu_nhwc", (8, 320, 64, 64), f16, 1.50),
-    Workload("softmax", (32768, 1024), bf16, 1.03),
-    Workload("softmax", (2048, 131072), bf16, 1.05),
-    Workload("cross_entropy", (4096, 50257), bf16, 1.05),
-    Workload("bias_gelu", (16384, 4096), bf16, 1.03),
-    Workload("column_sum", (65536, 1024), bf16, 1.05),
-    Workload("transpose_add", (8192, 4096), bf16, 1.03),
-    Workload("cross_entropy_bwd", (4096, 50257), bf16, 1.05),
-    Workload("modulated_ln_bwd", (8, 4096, 3072), bf16, 1.12),
-    Workload("swiglu_bwd", (4096, 11008), bf16, 1.03),
-    Workload("rotary", (4, 32, 4096, 128), bf16, 1.03),
+    *(Workload("ln_fwd", shape, dtype) for shape, dtype in NORM_SHAPES),
+    *(Workload("ln_bwd", shape, dtype) for shape, dtype in NORM_SHAPES),
+    Workload("add_rms_fwd", (16384, 4096), bf16),
+    Workload("rms_bwd", (16384, 4096), bf16),
+    Workload("chfirst_ln_fwd", (64, 96, 56, 56), f32),
+    Workload("chfirst_ln_bwd", (64, 96, 56, 56), f32),
+    Workload("bn_relu_add", (32, 256, 56, 56), f16),
+    Workload("bn_relu_add_nhwc", (32, 256, 56, 56), f16),
+    Workload("bn_relu_add_nhwc", (128, 512, 7, 7), f16),
+    Workload("gn_silu", (8, 320, 64, 64), f16),
+    Workload("gn_silu_nhwc", (8, 320, 64, 64), f16),
+    Workload("softmax", (32768, 1024), bf16),
+    Workload("softmax", (2048, 131072), bf16),
+    Workload("cross_entropy", (4096, 50257), bf16),
+    Workload("bias_gelu", (16384, 4096), bf16),
+    Workload("column_sum", (65536, 1024), bf16),
+    Workload("transpose_add", (8192, 4096), bf16),
+    Workload("cross_entropy_bwd", (4096, 50257), bf16),
+    Workload("modulated_ln_bwd", (8, 4096, 3072), bf16),
+    Workload("swiglu_bwd", (4096, 11008), bf16),
+    Workload("rotary", (4, 32, 4096, 128), bf16),
 ]
 
 SMALL = [

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import minifuser as mf
 from minifuser.tracing import program, reuse
 from tests.support import DEVICE
-from tests.tracing_support import check_compiled, counted, strict, values
+from tests.tracing_support import check_compiled, counted, lenient, strict, values
 
 
 def saved_bytes(function, *inputs):
@@ -134,3 +134,13 @@ def test_logits_are_saved_and_their_logarithms_are_not():
     forward, backward = (group.kernels() for group in mf.explain(loss, x).groups)
     assert sum(segment.bytes_written for segment in forward.segments) < x.nbytes
     assert [segment.kind for segment in backward.segments] == ["pointwise"]
+
+
+def test_a_view_of_a_repeated_product_is_not_overwritten(products):
+    def function(x, weight):
+        h, diagonal = x @ weight, (x @ weight).diagonal()
+        return (h.relu() @ weight) * diagonal
+
+    inputs = [values(4, 4, grad=True), values(4, 4, seed=1)]
+    check_compiled(lenient(function), function, inputs, largest_term=32)
+    assert len(products) == 4

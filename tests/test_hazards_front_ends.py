@@ -7,12 +7,9 @@ import torch.nn.functional as F
 import minifuser as mf
 from tests.nn_support import fused, randomize
 from tests.support import DEVICE, assert_within_contract
-from tests.tracing_support import check_compiled, counted, strict, values
+from tests.tracing_support import TRACERS, check_compiled, counted, tracers, values
 
 bf16, f16 = torch.bfloat16, torch.float16
-
-TRACERS = {"backend": strict, "jit": mf.jit}
-tracers = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
 
 
 @pytest.fixture(params=[*TRACERS, "nn"])

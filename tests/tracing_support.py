@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -13,6 +14,15 @@ from tests.support import DEVICE, assert_within_contract, randn, to_device
 def strict(function, **options):
     torch._dynamo.reset()
     return torch.compile(function, backend="minifuser", options={"strict": True}, fullgraph=True, **options)
+
+
+TRACERS = {"backend": strict, "jit": mf.jit}
+tracers = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+
+
+def lenient(function, **options):
+    torch._dynamo.reset()
+    return torch.compile(function, backend="minifuser", fullgraph=True, **options)
 
 
 def values(*shape, dtype=torch.float32, seed=0, grad=False):

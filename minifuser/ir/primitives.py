@@ -30,6 +30,7 @@ __all__ = [
     "reduce",
     "require",
     "reshape",
+    "seeded_random",
     "size_value",
     "take_slice",
 ]
@@ -106,6 +107,15 @@ def iota(length: Size) -> Value:
 def random(shape: Shape) -> Value:
     """Uniform on [0, 1) in float32, in steps of 2**-24. Each node has a stream of its own."""
     return Value("random", (), _check_shape("random", shape), torch.float32, {"shape": tuple(shape)})
+
+
+def seeded_random(seed: Value, shape: Shape) -> Value:
+    """As `random`, but a function of the 0-d int64 `seed`."""
+    if seed.ndim or seed.dtype != torch.int64:
+        raise GraphError(f"seeded_random: expected a 0-d int64 seed, got {seed!r}")
+    return Value(
+        "seeded_random", (seed,), _check_shape("random", shape), torch.float32, {"shape": tuple(shape)}
+    )
 
 
 def reduce(x: Value, function: str, dims: tuple[int, ...]) -> Value:

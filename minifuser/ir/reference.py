@@ -72,6 +72,9 @@ _RULES: dict[str, Any] = {
     "as_number": lambda x: x,
     "iota": lambda length: torch.arange(length),
     "random": lambda shape: torch.rand(shape),
+    "seeded_random": lambda seed, shape: torch.rand(
+        shape, generator=torch.Generator().manual_seed(int(seed))
+    ),
     "cast": lambda x, dtype: x.to(dtype),
     "convert": lambda x, dtype: x.to(torch.float64 if dtype.is_floating_point else dtype),
     "elementwise": lambda *operands, function: ELEMENTWISE[function].reference(*operands),

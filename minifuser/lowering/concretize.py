@@ -159,6 +159,8 @@ class _Concretizer:
                 return build.cat(operands, attrs["dim"])
             case "random":
                 operands = [self._seed(self.streams[value])]
+            case "seeded_random":
+                op = "random"
         return build.node(op, operands, shape, dtype, **attrs)
 
     def _seed(self, stream: int) -> Node:

@@ -1,18 +1,20 @@
 """Tensors that are computed from nothing: constants, counts and random numbers. Also dropout."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from minifuser.errors import GraphError
 from minifuser.ir import dtypes, primitives
 from minifuser.ir.primitives import SizeLike, as_size, convert
-from minifuser.ir.sizes import Size
+from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, as_value, result_type
 from minifuser.ops.arguments import as_shape, floating, scalar, tensor, widen, with_shape
 from minifuser.ops.pointwise import cos, log1p, reciprocal, sqrt, where
+
+Draw: TypeAlias = Callable[[Shape], Value]  # new uniform numbers at each call
 
 
 class DropoutResult(NamedTuple):
@@ -55,26 +57,38 @@ def _float_dtype(dtype: torch.dtype | None, op: str) -> torch.dtype:
 
 def rand(shape: Sequence[SizeLike], dtype: torch.dtype | None = None) -> Value:
     """Uniform on [0, 1), from 24 random bits."""
+    return rand_from(primitives.random, shape, dtype)
+
+
+def rand_from(draw: Draw, shape: Sequence[SizeLike], dtype: torch.dtype | None) -> Value:
     dtype = _float_dtype(dtype, "rand")
-    uniform = primitives.random(as_shape(shape, "rand: shape")).to(dtype)
+    uniform = draw(as_shape(shape, "rand: shape")).to(dtype)
     return where(uniform < 1, uniform, 0) if dtype in dtypes.NARROW_FLOATS else uniform  # it may round up
 
 
 def randn(shape: Sequence[SizeLike], dtype: torch.dtype | None = None) -> Value:
     """Standard normal, by the Box-Muller transform in fp32."""
+    return randn_from(primitives.random, shape, dtype)
+
+
+def randn_from(draw: Draw, shape: Sequence[SizeLike], dtype: torch.dtype | None) -> Value:
     sizes = as_shape(shape, "randn: shape")
-    radius = sqrt(-2 * log1p(-primitives.random(sizes)))
-    return convert(radius * cos(2 * math.pi * primitives.random(sizes)), _float_dtype(dtype, "randn"))
+    radius = sqrt(-2 * log1p(-draw(sizes)))
+    return convert(radius * cos(2 * math.pi * draw(sizes)), _float_dtype(dtype, "randn"))
 
 
 def dropout(x: Value, p: Operand = 0.5, training: bool = True) -> DropoutResult:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`."""
+    return dropout_from(primitives.random, x, p, training)
+
+
+def dropout_from(draw: Draw, x: Value, p: Operand, training: bool) -> DropoutResult:
     x = floating(x, "dropout: x")
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise GraphError(f"dropout: p: expected a probability from 0 to 1, got {p}")
     if not training or (isinstance(p, int | float) and p == 0):
         return DropoutResult(x, full(x.shape, True))
-    mask = primitives.random(x.shape) >= scalar(p, "dropout: p", torch.float32)
+    mask = draw(x.shape) >= scalar(p, "dropout: p", torch.float32)
     kept = scalar(1 - as_value(p), "dropout: p", dtypes.compute_dtype(x.dtype))
     return DropoutResult(_scale_kept(x, mask, reciprocal(kept)), mask)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minifuser.errors import InputError
+from minifuser.errors import FusionError, InputError
 from minifuser.runtime.emulator import is_emulating
 
 _REGISTRY = "torch._dynamo.backends.registry"
@@ -27,6 +28,7 @@ def backend(
     in PyTorch is an error, unless it is left there by design."""
     from torch._dynamo.backends.common import aot_autograd
 
+    from minifuser.tracing import streams
     from minifuser.tracing.autograd import aot_options, donated_inputs, tracing_aten
     from minifuser.tracing.program import generate, plan_graph
 
@@ -38,6 +40,12 @@ def backend(
     if unknown := sorted(set(options or ()) - {"strict"}):
         raise InputError(f"options: expected only 'strict', got {', '.join(map(repr, unknown))}")
     strict, on_cpu = bool(options and options["strict"]), is_emulating()
+
+    if streams.uses_streams(module):
+        if strict:
+            raise FusionError(f"strict mode is on, and every op would run in PyTorch: {streams.REASON}")
+        warnings.warn(f"minifuser leaves a graph to PyTorch: {streams.REASON}", stacklevel=1)
+        return streams.run_on_streams(module)
 
     def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
         donated = donated_inputs() if kind == "backward" else ()

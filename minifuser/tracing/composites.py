@@ -1,7 +1,7 @@
 """Ops that PyTorch's tracer takes apart before any backend sees them, and that we trace as eager runs them.
 
-A resize is traced as indexing, whose gradient is a sorting scatter, tens of times slower than the resize's own.
-So where such an op needs a gradient it stays whole. Without one it is still taken apart, and fuses.
+A resize is traced as indexing, whose gradient is a sorting scatter, tens of times slower than the resize's
+own. So where such an op needs a gradient it stays whole. Without one it is still taken apart, and fuses.
 """
 
 import contextlib

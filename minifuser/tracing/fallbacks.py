@@ -10,7 +10,9 @@ from torch.fx import Graph, Node
 from minifuser.errors import GraphError
 from minifuser.ir import dtypes
 from minifuser.tracing import nodes
-from minifuser.tracing.nodes import NUMBERS, aten, example, first_operand, op_name, results, traced
+from minifuser.tracing.layouts import visible_gaps
+from minifuser.tracing.nodes import NUMBERS, SEED, aten, first_operand, op_name, results, traced
+from minifuser.tracing.random_rules import SEEDED
 from minifuser.tracing.rules import find_rule
 from minifuser.tracing.translate import translate
 
@@ -23,13 +25,15 @@ _BY_DESIGN = {
     "resizes with gradients": r"upsample",
     "scans": r"\.(log)?cum|scan$",
     "sorts": r"\.(sort|topk|kthvalue|(nan)?median|searchsorted)$",
-    "scatters": r"\.((as_strided_)?scatter|(_unsafe_)?index_(add|put|reduce)|put$|embedding_dense_backward)",
+    "scatters": r"\.((as_strided_)?scatter|(_unsafe_)?index_(add|copy|fill|put|reduce)|put_?$)"
+    r"|\.embedding_dense_backward",
     "foreach ops": r"\._foreach_|\._fused_(adam|sgd|adagrad)",
     "collectives": r"c10d|_dtensor",
     "random ops that a checkpoint replays": r"rng_state$",
 }
 # They compute no elements.
 _BOOKKEEPING = re.compile(r"\.((new_)?empty|sym_|_assert|_functional_assert|_local_scalar_dense)")
+FLEX_ATTENTION = "only Inductor has a kernel for it, and PyTorch builds the whole matrix of scores"
 
 
 @dataclass(frozen=True)
@@ -43,23 +47,39 @@ def is_fusable_tensor(tensor: torch.Tensor, on_cpu: bool) -> bool:
     return _refuse_tensor(tensor, on_cpu) is None
 
 
+def can_fuse(node: Node, on_cpu: bool) -> bool:
+    return _refuse(node, on_cpu) is None
+
+
+def uses_gpu(graph: Graph) -> bool:
+    return any(x.is_cuda for node in graph.nodes for x in results(node))
+
+
 def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback]]:
     """The nodes that can fuse, and those that compute in PyTorch. The rest are views and bookkeeping."""
-    has_gpu = any(x.is_cuda for node in graph.nodes for x in results(node))
-    sees_strides = any("as_strided" in op_name(node) for node in graph.nodes)
+    has_gpu, with_gaps = uses_gpu(graph), visible_gaps(graph)
+    # A fusion can write only to a tensor that it is passed. With the other views of that memory passed too,
+    # the steps of a loop over a tensor's slices share a kernel.
+    base = nodes.bases(graph)
+    targets = map(first_operand, graph.find_nodes(op="call_function", target=aten.copy_.default))
+    written_in_part = {base[target] for target in targets if nodes.is_view(target)}
     fusable: set[Node] = set()
     fallbacks: dict[Node, Fallback] = {}
     for node in graph.nodes:
-        if node.op != "call_function" or isinstance(traced(node), NUMBERS):
+        if node.op != "call_function" or isinstance(traced(node), NUMBERS) or SEED in node.meta:
+            continue
+        if base[node] in written_in_part and nodes.is_view(node):
             continue
         if node.target is operator.getitem:
             if first_operand(node) in fusable:
                 fusable.add(node)
             continue
-        reason = _refuse(node, on_cpu and not has_gpu, sees_strides)
+        reason = _refuse(node, on_cpu and not has_gpu)
         name = op_name(node)
-        if reason is None:
+        if reason is None and (node not in with_gaps or nodes.writes(node)):
             fusable.add(node)
+        elif reason is None:
+            fallbacks[node] = Fallback(name, "its result has gaps in memory, which others can see", True)
         elif family := next((each for each, names in _BY_DESIGN.items() if re.search(names, name)), None):
             fallbacks[node] = Fallback(name, f"{family} are left to PyTorch by design", True)
         elif not (nodes.is_view(node) or _BOOKKEEPING.search(name) or (has_gpu and _is_host_scalar(node))):
@@ -76,7 +96,9 @@ def _is_host_scalar(node: Node) -> bool:
     return all(x.is_cpu and not x.ndim for x in _tensors(node))
 
 
-def _refuse(node: Node, on_cpu: bool, sees_strides: bool) -> str | None:
+def _refuse(node: Node, on_cpu: bool) -> str | None:
+    if op_name(node).startswith("flex_attention"):
+        return FLEX_ATTENTION
     operands = [traced(operand) for operand in node.all_input_nodes]
     if not results(node) or not all(isinstance(x, (torch.Tensor, *NUMBERS)) for x in operands):
         return "it takes or gives something other than tensors and numbers"
@@ -88,13 +110,12 @@ def _refuse(node: Node, on_cpu: bool, sees_strides: bool) -> str | None:
         if tensor.device != device and not is_scalar:
             return f"it copies from {tensor.device} to {device}"
     if node.target is aten.copy_.default:
-        if first_operand(node).op != "placeholder" or node.users:
-            return "it writes to a tensor that is not an input, or its result is read"
+        if node.users:
+            return "its result is read"
+    elif node.target in SEEDED and node.kwargs.get("generator") is not None:
+        return "it draws from a generator of its own"
     elif find_rule(node.target) is None:
         return "minifuser has no rule for it"
-    has_gaps = (not nodes.is_dense(x) or nodes.static(x.storage_offset()) != 0 for x in results(node))
-    if sees_strides and not nodes.is_view(node) and any(has_gaps):
-        return "its result has gaps in memory, which as_strided may read"
     try:
         translate([node, *(user for user in node.users if user.target is operator.getitem)])
     except GraphError as error:
@@ -111,6 +132,6 @@ def _refuse_tensor(tensor: torch.Tensor, on_cpu: bool) -> str | None:
         return "a tensor is sparse or nested"
     if tensor.dtype not in dtypes.SUPPORTED:
         return f"minifuser has no {tensor.dtype}"
-    if any(example(size) is None for size in (*tensor.shape, *tensor.stride())):
+    if not nodes.has_known_layout(tensor):
         return "a size depends on data"
     return None

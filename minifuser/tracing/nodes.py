@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
-_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split_with_sizes.default)
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+_BUILTIN_NAMESPACES = ("aten", "prims", "minifuser")
+
+# Keys of a node's `meta`.
+SAVED = "minifuser_saved"  # the forward pass saves this tensor, or a view of it
+SEED = "minifuser_seed"  # it draws or picks the seeds of random ops
 
 
 def traced(node: Node) -> Any:
@@ -42,11 +52,65 @@ def writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def bases(graph: Graph) -> dict[Node, Node]:
+    """For each node, the one whose memory it views; else itself."""
+    found: dict[Node, Node] = {}
+    for node in graph.nodes:
+        found[node] = found[first_operand(node)] if is_view(node) and node.args else node
+    return found
+
+
+def written_operands(node: Node) -> list[Node]:
+    found: list[Node] = []
+    for position, argument in enumerate(
+        node.target._schema.arguments if isinstance(node.target, OpOverload) else ()
+    ):
+        if argument.alias_info and argument.alias_info.is_write:
+            map_arg(
+                node.args[position] if position < len(node.args) else node.kwargs.get(argument.name),
+                found.append,
+            )
+    return found
+
+
+def reads_elements(node: Node) -> bool:
+    """As against sizes alone."""
+    return not isinstance(traced(node), NUMBERS) or node.target is aten._local_scalar_dense.default
+
+
+def is_builtin(node: Node) -> bool:
+    """Whether it is an op that keeps no tensor, and whose schema says all that it aliases and writes."""
+    source = node.args[0] if node.target is operator.getitem else node
+    op = getattr(source, "target", None)
+    return isinstance(op, OpOverload) and op.namespace in _BUILTIN_NAMESPACES
+
+
+def is_draw(node: Node) -> bool:
+    """Whether it takes numbers from PyTorch's generator. Attention does only with dropout."""
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    arguments = {each.name: each.default_value for each in op._schema.arguments}
+    arguments |= dict(zip(arguments, node.args, strict=False)) | node.kwargs
+    return bool(arguments.get("dropout_p") != 0)
+
+
+def is_check(node: Node) -> bool:
+    return "_assert" in op_name(node)
+
+
+def is_effect(node: Node) -> bool:
+    """Whether it may write memory, or let others read or write it. No work may move across it."""
+    if node.op != "call_function" or is_check(node):
+        return False
+    return op_name(node) == "with_effects" or node.is_impure(impure_random=False)
+
+
 def op_name(node: Node) -> str:
     target = node.target
-    return str(
-        target.overloadpacket if isinstance(target, OpOverload) else getattr(target, "__name__", target)
-    )
+    if isinstance(target, OpOverload):
+        return str(target.overloadpacket).replace("minifuser.", "aten.")  # a random op with its seed
+    return str(getattr(target, "__name__", target))
 
 
 def computing_ops(nodes: Sequence[Node]) -> tuple[str, ...]:
@@ -66,8 +130,12 @@ def static(size: int | torch.SymInt) -> int | None:
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
+def tensor_bytes(tensor: torch.Tensor) -> int:
+    return int(math.prod(example(size) or 0 for size in tensor.shape)) * tensor.itemsize
+
+
 def byte_count(node: Node) -> int:
-    return sum(math.prod(example(size) or 0 for size in x.shape) * x.itemsize for x in results(node))
+    return sum(map(tensor_bytes, results(node)))
 
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
@@ -96,6 +164,12 @@ def misplaced_dims(tensor: torch.Tensor) -> list[int]:
             found.append(dim)
         dense *= 1 if static(tensor.shape[dim]) == 0 else tensor.shape[dim]
     return found
+
+
+def has_known_layout(tensor: torch.Tensor) -> bool:
+    """Whether it is strided, with no size that depends on data."""
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return is_strided and all(example(size) is not None for size in (*tensor.shape, *tensor.stride()))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

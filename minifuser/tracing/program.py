@@ -3,12 +3,14 @@
 import math
 import operator
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -21,7 +23,11 @@ from minifuser.runtime.bounded import remember
 from minifuser.runtime.executor import FusionExecutorCache
 from minifuser.runtime.stats import counts
 from minifuser.tracing import nodes
-from minifuser.tracing.fallbacks import Fallback, classify
+from minifuser.tracing.draws import seed_draws
+from minifuser.tracing.fallbacks import FLEX_ATTENTION, Fallback, classify
+from minifuser.tracing.foreach import unroll_foreach
+from minifuser.tracing.in_place import write_in_place
+from minifuser.tracing.layouts import honour_layout_tags
 from minifuser.tracing.nodes import aten, results, static, traced
 from minifuser.tracing.regions import Region, plan_steps
 from minifuser.tracing.reuse import find_reuse
@@ -37,6 +43,7 @@ _BINDINGS: dict[Any, Any] = {
     aten.detach.default: torch.Tensor.detach,
     aten.mm.default: torch.mm,
     aten.permute.default: torch.permute,
+    aten.select.int: torch.select,
     aten.sym_size.int: torch.Tensor.size,
     aten.t.default: torch.t,
     aten.transpose.int: torch.transpose,
@@ -78,15 +85,22 @@ def plan_graph(module: GraphModule, on_cpu: bool, strict: bool = False, donated:
     """`donated` are the positions of the inputs that may be overwritten."""
     with _disable_current_modes():
         _compute_sizes_from_inputs(module.graph)
+        seed_draws(module.graph, on_cpu)
+        unroll_foreach(module.graph, on_cpu)
+        write_in_place(module.graph)
+        honour_layout_tags(module.graph)
         for update in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
             module.graph.output_node().replace_input_with(update, nodes.first_operand(update))
         fusable, fallbacks = classify(module.graph, on_cpu)
         if refused := {each.op: each.reason for each in fallbacks.values() if strict and not each.by_design}:
             listed = "".join(f"\n  {op}: {reason}" for op, reason in refused.items())
             raise FusionError(f"strict mode is on, and these ops would run in PyTorch:{listed}")
+        if any(each.reason == FLEX_ATTENTION for each in fallbacks.values()):
+            warnings.warn(f"flex_attention runs unfused: {FLEX_ATTENTION}", stacklevel=1)
+        module.recompile()
         steps = plan_steps(module.graph, fusable, fallbacks)
         placeholders = module.graph.find_nodes(op="placeholder")
-        reuse = find_reuse(steps, {placeholders[position] for position in donated})
+        reuse = find_reuse(module.graph, steps, {placeholders[position] for position in donated})
         prepared = [_prepare_with_reuse(x, reuse) if isinstance(x, Region) else x for x in steps]
         return Plan(prepared, list(fallbacks.values()))
 
@@ -101,7 +115,7 @@ def _compute_sizes_from_inputs(graph: Graph) -> None:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 sources.setdefault(size.node.expr, (node, "" if dim is None else f".size({dim})"))
     for node in graph.nodes:
-        if node.target in _SIZE_QUERIES and node.args[0].op != "placeholder":
+        if node.target in _SIZE_QUERIES and _may_fuse(node.args[0]):
             size = traced(node)
             symbols = sorted(size.node.expr.free_symbols, key=str) if isinstance(size, torch.SymInt) else []
             if all(symbol in sources for symbol in symbols):
@@ -110,6 +124,14 @@ def _compute_sizes_from_inputs(graph: Graph) -> None:
                 scope = {"__name__": __name__, "math": math, "torch": torch}
                 exec(f"def size({', '.join(map(str, symbols))}): {reads}return {formula}", scope)
                 node.target, node.args = scope["size"], tuple(sources[symbol][0] for symbol in symbols)
+
+
+def _may_fuse(node: Node) -> bool:
+    """A check may have told tracing a size that depends on data. That must still be read, to be checked."""
+    return node.op != "placeholder" and not any(
+        isinstance(size, torch.SymInt) and free_unbacked_symbols(size.node._expr)
+        for size in traced(node).shape
+    )
 
 
 def _prepare_with_reuse(region: Region, reuse: dict[Node, Node]) -> Call:
@@ -123,7 +145,7 @@ def _prepare_with_reuse(region: Region, reuse: dict[Node, Node]) -> Call:
 
 
 def _prepare(region: Region, reused: dict[Node, Node]) -> Call:
-    fusion, inputs = translate(region.nodes, region.outputs, reused)
+    fusion, inputs = translate(region.nodes, region.outputs, region.rounded, reused)
     anchors = []
     if not any(x.device == region.device for node in inputs for x in results(node)):
         anchors.append(torch.empty(0, dtype=torch.uint8, device=region.device))  # says where to run

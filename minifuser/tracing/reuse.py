@@ -2,20 +2,23 @@
 
 import operator
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from minifuser.tracing.nodes import (
     aten,
+    bases,
     byte_count,
+    is_builtin,
     is_dense,
     misplaced_dims,
     results,
     same_elements,
     static,
     traced,
+    written_operands,
 )
 from minifuser.tracing.regions import Region
 
@@ -25,10 +28,6 @@ MIN_BYTES = 32 << 20  # a write in place costs the host more, so it is for kerne
 _GIVE_FRESH_MEMORY = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward)
 
 
-def _storages(node: Node) -> list[int]:
-    return [x.untyped_storage()._cdata for x in results(node) if x.layout == torch.strided]
-
-
 def _reads(step: Node | Region) -> list[Node]:
     if isinstance(step, Node):
         return step.all_input_nodes
@@ -36,38 +35,55 @@ def _reads(step: Node | Region) -> list[Node]:
     return list(dict.fromkeys(x for node in step.nodes for x in node.all_input_nodes if x not in inside))
 
 
-def find_reuse(steps: Sequence[Node | Region], donated: Collection[Node]) -> dict[Node, Node]:
+def find_reuse(graph: Graph, steps: Sequence[Node | Region], donated: Collection[Node]) -> dict[Node, Node]:
     """For outputs of regions, the input that each can be written to. The caller gives up `donated`."""
-    owned = {storage for node in donated for storage in _storages(node)}
-    shared: set[int] = set()
-    last_reader: dict[int, Node | Region] = {}
+    memory = _memories(graph)
+    owned = {memory[node] for node in donated}
+    shared: set[Hashable] = set()
+    last_reader: dict[Hashable, Node | Region] = {}
     for step in steps:
-        read = [storage for node in _reads(step) for storage in _storages(node)]
+        read = [memory[node] for node in _reads(step)]
         last_reader.update(dict.fromkeys(read, step))
         if isinstance(step, Region):
-            owned.update(storage for node in step.outputs for storage in _storages(node))
+            owned.update(memory[node] for node in step.outputs)
         elif getattr(step.target, "overloadpacket", None) in _GIVE_FRESH_MEMORY:
-            owned.update(_storages(step))
+            owned.update(memory[node] for node in (step, *step.users) if node is step or _is_item(node))
         elif step.op == "placeholder" and step not in donated:
-            shared.update(_storages(step))
-        elif getattr(step.target, "namespace", None) != "aten" and step.target is not operator.getitem:
+            shared.add(memory[step])
+        elif not is_builtin(step):
             shared.update(read)  # the graph's own results among them
 
     found: dict[Node, Node] = {}
     for region in (step for step in steps if isinstance(step, Region)):
-        inputs = [(node, storage) for node in _reads(region) for storage in _storages(node)]
-        uses = Counter(storage for _, storage in inputs)
+        inputs = [node for node in _reads(region) if results(node)]
+        uses = Counter(memory[node] for node in inputs)
+        written = {memory[x] for node in region.nodes for x in written_operands(node)}
         dying = [
             node
-            for node, storage in inputs
-            if storage in owned and storage not in shared and last_reader[storage] is region
-            if uses[storage] == 1 and byte_count(node) >= MIN_BYTES
+            for node in inputs
+            if memory[node] in owned and memory[node] not in shared and last_reader[memory[node]] is region
+            if uses[memory[node]] == 1 and memory[node] not in written and byte_count(node) >= MIN_BYTES
         ]
-        for output in (node for node in region.outputs if shared.isdisjoint(_storages(node))):
+        for output in (node for node in region.outputs if memory[node] not in shared):
             if (target := next((x for x in dying if _fits(traced(output), traced(x))), None)) is not None:
                 dying.remove(target)
                 found[output] = target
     return found
+
+
+def _is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def _memories(graph: Graph) -> dict[Node, Hashable]:
+    """The graph says which nodes share memory. Only of its inputs does it take tracing's word."""
+    inputs = {
+        node: x.untyped_storage()._cdata
+        for node in graph.find_nodes(op="placeholder")
+        for x in results(node)
+        if x.layout == torch.strided
+    }
+    return {node: inputs.get(base, base) for node, base in bases(graph).items()}
 
 
 def _fits(result: torch.Tensor, target: torch.Tensor) -> bool:

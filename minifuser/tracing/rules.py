@@ -20,6 +20,7 @@ from minifuser.ops.arguments import widen
 from minifuser.ops.creation import dropout_backward, positions
 from minifuser.ops.indexing import take
 from minifuser.ops.reductions import drop_dims
+from minifuser.tracing.random_rules import RANDOM
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -115,10 +116,6 @@ def _arange(*bounds: Any, dtype: torch.dtype) -> Value:
     if not dtype.is_floating_point:
         start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
     return ops.iota(length, start, step, dtype)
-
-
-def _dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
-    return ops.dropout(x, p, train is not False)
 
 
 def _variance(function: Rule) -> Rule:
@@ -262,8 +259,6 @@ OTHERS: dict[Any, Rule] = {
     aten._log_softmax_backward_data: _log_softmax_backward,
     aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x), dim),
     aten._softmax_backward_data: lambda dy, y, dim, _: ops.softmax_backward(dy, widen(y), dim),
-    aten.bernoulli.default: lambda p: ops.rand(p.shape, torch.float32) < widen(p),
-    aten.bernoulli.p: lambda x, p=0.5: ops.rand(x.shape, torch.float32) < p,
     aten.cat: _cat,
     aten.embedding: lambda weight, index, *_: ops.embedding(index, weight),
     aten.gather: _gather,
@@ -273,20 +268,15 @@ OTHERS: dict[Any, Rule] = {
     aten.min.default: ops.amin,
     aten.min.dim: _with_position(ops.amin, ops.argmin),
     aten.native_batch_norm_backward: _batch_norm_backward,
-    aten.native_dropout: _dropout,
     aten.native_group_norm_backward: _group_norm_backward,
     aten.native_layer_norm_backward: _layer_norm_backward,
-    aten.rand.default: ops.rand,
-    aten.rand_like.default: lambda x, dtype: ops.rand(x.shape, dtype),
-    aten.randn.default: ops.randn,
-    aten.randn_like.default: lambda x, dtype: ops.randn(x.shape, dtype),
     aten.slice_scatter: _slice_scatter,
     aten.std.correction: _variance(ops.std),
     aten.var.correction: _variance(ops.var),
     aten.var_mean.correction: _variance(ops.var_mean),
 }
 
-RULES = VIEWS | POINTWISE | OTHERS
+RULES = VIEWS | POINTWISE | OTHERS | RANDOM
 
 
 def find_rule(op: Any, table: dict[Any, Rule] = RULES) -> Rule | None:

@@ -1,7 +1,7 @@
 """A list of ATen nodes to a fusion."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from minifuser.errors import GraphError
 from minifuser.ir import primitives
-from minifuser.ir.dtypes import number_dtype
+from minifuser.ir.dtypes import NARROW_FLOATS, number_dtype
 from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeScalar
 from minifuser.ir.value import Value
 from minifuser.lowering.signature import VECTOR_BYTES, TensorEntry
@@ -19,10 +19,13 @@ from minifuser.tracing.rules import find_rule
 
 
 def translate(
-    nodes: Sequence[Node], outputs: Sequence[Node] = (), reused: Mapping[Node, Node] | None = None
+    nodes: Sequence[Node],
+    outputs: Sequence[Node] = (),
+    rounded: Container[Node] = (),
+    reused: Mapping[Node, Node] | None = None,
 ) -> tuple[Fusion, list[Node]]:
-    """The fusion, and the node that feeds each of its inputs. An output in `reused` is not returned, but
-    written to that input."""
+    """The fusion, and the node that feeds each of its inputs. The results of `rounded` nodes are rounded
+    to their dtype. An output in `reused` is not returned, but written to that input."""
     values: dict[Node, Any] = {}
     inputs: list[Node] = []
 
@@ -43,6 +46,8 @@ def translate(
                 values[node] = _conform(operator.getitem(*args), traced(node))
             else:
                 values[node] = _apply(node, args, kwargs)
+            if node in rounded and traced(node).dtype in NARROW_FLOATS:
+                values[node] = primitives.cast(values[node], traced(node).dtype)
         for node in outputs:
             if reused and node in reused:
                 value, target = values[node], values[reused[node]]
@@ -79,8 +84,6 @@ def _apply(node: Node, args: Any, kwargs: Any) -> Any:
     assert rule is not None
     if any(argument.name == "pin_memory" for argument in op._schema.arguments):
         kwargs = {"dtype": fake.dtype}  # the traced result also settles its device and layout
-    elif kwargs.get("generator") is not None:
-        raise GraphError("it draws from a generator of its own")
     result = rule(*args, **{name: value for name, value in kwargs.items() if name != "generator"})
     return _conform(result, fake) if isinstance(fake, torch.Tensor) else result
 

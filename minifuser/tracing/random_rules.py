@@ -1,0 +1,58 @@
+"""The random ops that fuse. Each has a twin, `torch.ops.minifuser.<name>`, whose first argument is a seed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from minifuser.ir import primitives
+from minifuser.ir.sizes import Shape
+from minifuser.ir.value import Value
+from minifuser.ops.arguments import widen
+from minifuser.ops.creation import dropout_from, rand_from, randn_from
+from minifuser.tracing.nodes import aten
+
+WORDS_A_SEED = 2  # a normal number takes two uniform ones
+
+# A rule first takes a function that gives uniform numbers of a shape, and new ones at each call.
+_RULES: dict[OpOverload, Callable[..., Any]] = {
+    aten.bernoulli.default: lambda draw, p: draw(p.shape) < widen(p),
+    aten.bernoulli.p: lambda draw, x, p=0.5: draw(x.shape) < p,
+    aten.native_dropout.default: lambda draw, x, p, train: dropout_from(draw, x, p, train is not False),
+    aten.rand.default: rand_from,
+    aten.rand_like.default: lambda draw, x, dtype: rand_from(draw, x.shape, dtype),
+    aten.randn.default: randn_from,
+    aten.randn_like.default: lambda draw, x, dtype: randn_from(draw, x.shape, dtype),
+}
+
+_library = torch.library.Library("minifuser", "FRAGMENT")
+
+
+def _define_twin(op: OpOverload) -> OpOverload:
+    def in_pytorch(seed: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """For `explain`, which launches no kernels."""
+        with torch.random.fork_rng([seed.device] * seed.is_cuda):
+            generator = torch.cuda.default_generators[seed.device.index] if seed.is_cuda else None
+            (generator or torch.default_generator).manual_seed(int(seed[0]))
+            return op(*args, **kwargs)
+
+    _library.define(str(op._schema).removeprefix("aten::").replace("(", "(Tensor seed, ", 1))
+    twin: OpOverload = getattr(getattr(torch.ops.minifuser, op._opname), op._overloadname)
+    _library.impl(twin, in_pytorch, "CompositeExplicitAutograd")
+    return twin
+
+
+def _with_seed(rule: Callable[..., Any], seed: Value, *args: Any, **kwargs: Any) -> Any:
+    words = iter(range(WORDS_A_SEED))
+
+    def draw(shape: Shape) -> Value:
+        return primitives.seeded_random(seed[next(words)], shape)
+
+    return rule(draw, *args, **kwargs)
+
+
+SEEDED: dict[Any, OpOverload] = {op: _define_twin(op) for op in _RULES}
+RANDOM: dict[Any, Callable[..., Any]] = {SEEDED[op]: partial(_with_seed, rule) for op, rule in _RULES.items()}

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from tests.fuzz.comparison import check, runs_in_eager
 from tests.fuzz.programs import draw_program, shrink
@@ -47,7 +48,7 @@ def judge(seed):
         if (error := failure_of(program)) is None:
             return program, None, None
         inherited = failure_of(program, front_end="aot_eager")
-        is_refused = isinstance(inherited, torch._dynamo.exc.TorchDynamoException)  # while tracing
+        is_refused = isinstance(inherited, TorchDynamoException)  # while tracing
         if not (is_refused and kind(inherited) == kind(error)):
             return program, error, inherited
 

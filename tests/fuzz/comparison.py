@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from torch._functorch import config
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -269,7 +270,7 @@ def _evaluate_instead(executor, inputs):
 def _configured(settings):
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        enter(torch._functorch.config.patch(activation_memory_budget=settings.memory_budget))
+        enter(config.patch(activation_memory_budget=settings.memory_budget))
         enter(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         if settings.reuse:
             enter(mock.patch("minifuser.tracing.reuse.MIN_BYTES", 0))

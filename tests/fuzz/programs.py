@@ -148,13 +148,13 @@ def _try_in_eager(program):
     """The tensors by name, for each call; None if eager refuses, or if the oracle could not judge them."""
     found = []
     for call in program.calls:
-        scope = {"new": Inputs(torch.float64, torch.float64, "cpu")}
+        scope, versions = {"new": Inputs(torch.float64, torch.float64, "cpu")}, {}
         lines = [HEADER, *call.lines(INPUTS, program.settings.training)]
         try:
             for text in ["\n".join(lines), *(each.text for each in program.statements)]:
                 exec(_compiled(text), scope)
-                if text.startswith("d"):
-                    scope[f"version of {text.split()[0]}"] = scope[text.split()[0]]._version
+                if draw := re.match(r"(d\d+) = ", text):
+                    versions[draw[1]] = scope[draw[1]]._version
             tensors = {name: scope[name] for name in scope if names_in(name) == [name]}
             if tracked := [x.sum() for x in tensors.values() if x.requires_grad]:
                 torch.autograd.backward(tracked)
@@ -163,7 +163,7 @@ def _try_in_eager(program):
         for name, x in tensors.items():
             if not x.numel() or not x.detach().double().abs().max() <= LARGEST:
                 return None
-            if name[0] == "d" and (x.numel() < MIN_DRAW or x._version != scope[f"version of {name}"]):
+            if name[0] == "d" and (x.numel() < MIN_DRAW or x._version != versions[name]):
                 return None
         found.append(tensors)
     return found

@@ -122,7 +122,9 @@ class Statements:
         if reductions := [x for x in each.sinks if x in self.body.row_reductions]:
             self.state(f"Pass{number}", reductions)
             result.state = f"pass{number}"
-            result.declare = lines(result.declare, f"Pass{number} pass{number}[ROW_VECTOR];")
+            result.declare = lines(
+                result.declare, f"Pass{number} pass{number}[ROW_VECTOR];", f"reset(pass{number});"
+            )
         return result
 
     def column_code(self, number: int) -> PassCode:

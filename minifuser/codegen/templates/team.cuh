@@ -33,9 +33,10 @@ template <int COUNT, class Source> __forceinline__ auto merge_tree(Source state,
 // Merges states `first`, `first + step` and so on below `count`, which lie `pitch` apart in global memory.
 template <class State> __forceinline__ State merge_strided(const State* from, long long pitch, int first, int step, index_t count) {
   constexpr int IN_FLIGHT = sizeof(State) <= 8 ? 12 : sizeof(State) <= 16 ? 8 : 2;
-  State total;
+  State total = State::identity();
   for (index_t at = first; at < count; at += IN_FLIGHT * step) {
     State parts[IN_FLIGHT];
+    reset(parts);
     #pragma unroll
     for (int n = 0; n < IN_FLIGHT; ++n) if (at + n * step < count) parts[n] = read_state(from + (at + n * step) * pitch);
     total.merge(merge_tree<IN_FLIGHT>([&](int n) { return parts[n]; }));
@@ -94,7 +95,7 @@ template <class Scope, class State> __forceinline__ void team_reduce(State (&sta
     #pragma unroll
     for (int k = 0; k < ROW_VECTOR; ++k) {
       const State* letter = letters + lane % READERS * SLOTS + k * TEAMS;
-      states[k] = lane % READERS < SENDERS ? *letter : State{};
+      states[k] = lane % READERS < SENDERS ? *letter : State::identity();
       #pragma unroll
       for (int next = READERS; next < SENDERS; next += READERS) {
         if (next + lane % READERS < SENDERS) states[k].merge(letter[next * SLOTS]);
@@ -112,7 +113,7 @@ template <class State> __forceinline__ void grid_reduce(
   #pragma unroll
   for (int k = 0; k < ROW_VECTOR; ++k) {
     if (lane == 0) write_state(letters + blockIdx.x * SLOTS + k * TEAMS, states[k]);
-    states[k] = {};
+    reset(states[k]);
   }
   grid_barrier();
   for (int rank = lane; rank < blocks; rank += LANES) {
@@ -131,7 +132,7 @@ template <int COUNT, class State> __forceinline__ void own_totals(State* letters
   if (threadIdx.x < HELPERS * SLOTS) {
     letters[threadIdx.x] = merge_tree<(COUNT + HELPERS - 1) / HELPERS>([&](int n) {
       const int at = n * HELPERS * SLOTS + threadIdx.x;
-      return n < COUNT / HELPERS || at < COUNT * SLOTS ? letters[at] : State{};
+      return n < COUNT / HELPERS || at < COUNT * SLOTS ? letters[at] : State::identity();
     });
   }
   if constexpr (HELPERS > 1) {

@@ -35,16 +35,6 @@ def _by_count(division: Scalar) -> bool:
     return is_size and division.dtype == torch.float32
 
 
-def _only_scale_narrow_results(body: Body) -> set[Scalar]:
-    """The values whose relative error reaches nothing but stores of 16 bits or fewer, and does not grow."""
-    found = set(body.scalars)
-    for user in reversed(body.scalars):
-        is_narrow_store = user.op == "store" and user.buffer.dtype in dtypes.NARROW_FLOATS
-        if not (is_narrow_store or (user.op == "mul" and user in found)):
-            found.difference_update(user.operands)
-    return found
-
-
 class Expressions:
     """`k` and `j` count along a thread's vector of rows and of columns. An expression is written for a
     place in the kernel, given as the string of those two loops that are open there."""
@@ -55,7 +45,6 @@ class Expressions:
         self.row_axis = body.kept[-1] if row_vector > 1 else None
         self.names = {x: f"{x.op}_{n}" for n, x in enumerate(x for x in body.scalars if x.op != "constant")}
         self._checked = {x.detail: x for x in body.having("checked")}
-        self._coarse = _only_scale_narrow_results(body)
         self._axis_names: dict[Atom, str] = {}
         for name, axes in (("group", body.grouped), ("row", body.kept), ("col", body.reduced)):
             self._axis_names |= {axis: name + str(n) * (len(axes) > 1) for n, axis in enumerate(axes)}
@@ -140,7 +129,7 @@ class Expressions:
                 return f"draw_one({operands[0]}, {self.index(scalar.index, loops)})"
             case "div" if self.varies_with_k(scalar) and self.body.per_row(scalar) and _by_count(scalar):
                 return f"divide_by_count({operands[0]}, {operands[1]})"
-            case "sigmoid" if scalar in self._coarse and scalar.dtype == torch.float32:
+            case "sigmoid" if scalar.detail == "coarse":
                 return f"coarse_sigmoid({operands[0]})"
             case "narrow":
                 assert isinstance(scalar.detail, torch.dtype)

@@ -27,6 +27,7 @@ class Elementwise:
     reference: Callable[..., torch.Tensor]
     kinds: str = "bif"  # the common types that it takes, as in `dtypes.kind`
     costly: bool = False  # worth a register, rather than computing it again after a reduction
+    selects: bool = False  # the result is one of its operands
 
 
 def _libm(name: str, reference: Callable[..., torch.Tensor], arity: int = 1) -> Elementwise:
@@ -62,8 +63,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "remainder": _helper("floor_remainder", 2, torch.remainder, costly=True),
     "fmod": _helper("trunc_remainder", 2, torch.fmod, costly=True),
     "pow": _helper("power", 2, torch.pow, costly=True),
-    "maximum": _helper("maximum", 2, torch.maximum, "bif"),
-    "minimum": _helper("minimum", 2, torch.minimum, "bif"),
+    "maximum": Elementwise(2, Rule.PROMOTE, "maximum({0}, {1})", torch.maximum, selects=True),
+    "minimum": Elementwise(2, Rule.PROMOTE, "minimum({0}, {1})", torch.minimum, selects=True),
     "eq": _infix("==", Rule.COMPARE, torch.eq),
     "ne": _infix("!=", Rule.COMPARE, torch.ne),
     "lt": _infix("<", Rule.COMPARE, torch.lt),
@@ -76,7 +77,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "bitwise_not": _helper("invert", 1, torch.bitwise_not, "bi"),
     "bitwise_left_shift": _helper("shift_left", 2, torch.bitwise_left_shift, "i"),
     "bitwise_right_shift": _helper("shift_right", 2, torch.bitwise_right_shift, "i"),
-    "where": Elementwise(3, Rule.SELECT, "{0} ? {1} : {2}", torch.where),
+    "where": Elementwise(3, Rule.SELECT, "{0} ? {1} : {2}", torch.where, selects=True),
     "floor": Elementwise(1, Rule.PROMOTE, "floor{f}({0})", torch.floor, "f"),
     "ceil": Elementwise(1, Rule.PROMOTE, "ceil{f}({0})", torch.ceil, "f"),
     "trunc": Elementwise(1, Rule.PROMOTE, "trunc{f}({0})", torch.trunc, "f"),

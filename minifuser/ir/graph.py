@@ -14,6 +14,8 @@ class Node:
     """One primitive applied to operands. `op` names a function of `primitives`, and `attrs` holds the
     rest of its arguments. Nodes are never changed once they are in a graph."""
 
+    fits: frozenset[torch.dtype] = frozenset()  # the half types known to hold its values with no rounding
+
     def __init__(
         self, op: str, operands: Sequence[Self], shape: Shape, dtype: torch.dtype, attrs: dict[str, Any]
     ) -> None:

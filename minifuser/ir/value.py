@@ -166,7 +166,11 @@ def apply(function: str, *arguments: Operand) -> Value:
         dtype = torch.float64
     if dtypes.kind(dtype) not in row.kinds:
         raise GraphError(f"{function} does not take {dtype}")
-    # Eager compares a half tensor with a number that is rounded to the same type.
-    promoted = [value.to(dtype) if row.rule is Rule.COMPARE else convert(value, dtype) for value in values]
+    if row.rule is Rule.COMPARE:  # both sides are rounded, so that a value equals its stored copy
+        promoted = [cast(x, dtype) if dtype in dtypes.NARROW_FLOATS else convert(x, dtype) for x in values]
+    elif row.selects:  # what is placed in a half tensor is rounded; what enters arithmetic is not
+        promoted = [x.to(dtype) for x in values]
+    else:
+        promoted = [convert(x, dtype) for x in values]
     result = elementwise(*condition, *promoted, function=function)
     return as_number(result) if only_numbers else result

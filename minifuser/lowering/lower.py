@@ -181,7 +181,9 @@ class _Walk:
                 operands = []
                 for operand in node.operands:
                     operands.append((yield operand, _broadcast_index(index, operand), mask))
-                return self._scalar(node.label, node.dtype, operands)
+                # The tensor's type decides, and not its readers, which must all get the same bits.
+                coarse = node.label == "sigmoid" and node.dtype in dtypes.NARROW_FLOATS
+                return self._scalar(node.label, node.dtype, operands, "coarse" if coarse else None)
             case "cast" | "convert":
                 value = yield node.operands[0], index, mask
                 if value.dtype != dtypes.compute_dtype(node.dtype):

@@ -3,6 +3,7 @@ and views that change nothing."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class GraphBuilder:
         details = repr(attrs["value"]) if op == "constant" else tuple(attrs.items())
         key = (op, tuple(operands), shape, dtype, details)
         if key not in self._interned:
-            self._interned[key] = Node(op, operands, shape, dtype, attrs)
+            node = self._interned[key] = Node(op, operands, shape, dtype, attrs)
+            node.fits = _fits(node)
         return self._interned[key]
 
     def constant(self, value: Number, dtype: torch.dtype, shape: Shape = ()) -> Node:
@@ -82,7 +84,9 @@ class GraphBuilder:
             return self.constant(_fold_cast(x.attrs["value"], held), dtype)
         if x.op == "convert" and _holds_all(x.dtype, x.operands[0].dtype):
             x = x.operands[0]
-        if x.dtype == dtype and (op == "convert" or is_exact(x)):
+        if dtype in x.fits:
+            op = "convert"
+        if x.dtype == dtype and op == "convert":
             return x
         return self.node(op, [x], x.shape, dtype)
 
@@ -129,9 +133,29 @@ class GraphBuilder:
 
 def is_exact(node: Node) -> bool:
     """Whether storing `node` in its own dtype loses nothing."""
-    while node.op in (*VIEWS, "gather"):
-        node = node.operands[0]
-    return node.dtype not in dtypes.NARROW_FLOATS or node.op in ("input", "cast")
+    return node.dtype not in dtypes.NARROW_FLOATS or node.dtype in node.fits
+
+
+def _fits(node: Node) -> frozenset[torch.dtype]:
+    """Rounded values stay so through ops that only move them, pick among them or change their sign."""
+    if node.dtype == torch.bool:
+        return frozenset(dtypes.NARROW_FLOATS)
+    if not node.dtype.is_floating_point:
+        return frozenset()
+    if node.op in ("input", "cast"):
+        return frozenset([node.dtype])
+    if node.op == "constant":
+        return _types_that_hold(node.attrs["value"])
+    if node.op in (*VIEWS, "gather", "convert") or node.label in ("amax", "amin", "neg", "abs"):
+        return node.operands[0].fits
+    if node.op == "cat" or (node.op == "elementwise" and ELEMENTWISE[node.label].selects):
+        return frozenset.intersection(*(x.fits for x in node.operands))
+    return frozenset()
+
+
+@lru_cache(maxsize=1024)
+def _types_that_hold(value: float) -> frozenset[torch.dtype]:
+    return frozenset(x for x in dtypes.NARROW_FLOATS if math.isnan(value) or _fold_cast(value, x) == value)
 
 
 def _holds_all(wide: torch.dtype, narrow: torch.dtype) -> bool:

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value
 from minifuser.ops.arguments import check_choice, floating, promoted, scalar, tensor, widen
@@ -18,12 +20,12 @@ def relu(x: Value) -> Value:
 
 def relu_backward(dy: Value, x: Value) -> Value:
     """`x` may be the input or the output."""
-    return where(tensor(x, "relu_backward: x") <= 0, 0, dy)
+    return where(widen(tensor(x, "relu_backward: x")) <= 0, 0, dy)
 
 
 def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
     x = floating(x, "leaky_relu: x")
-    return where(x > 0, x, x * scalar(negative_slope, "leaky_relu: negative_slope", x.dtype))
+    return where(widen(x) > 0, x, x * scalar(negative_slope, "leaky_relu: negative_slope", x.dtype))
 
 
 def leaky_relu_backward(dy: Value, x: Value, negative_slope: Operand = 0.01) -> Value:
@@ -36,15 +38,20 @@ def _normal_cdf(x: Value) -> Value:
     return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
 
 
-def _approximate_normal_cdf(x: Value) -> Value:
-    return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+def _sigmoid_for(dtype: torch.dtype, x: Value) -> Value:
+    """Widened, and only as accurate as a result of `dtype` needs."""
+    return widen(sigmoid(convert(x, dtype)))
+
+
+def _approximate_normal_cdf(x: Value, dtype: torch.dtype) -> Value:
+    return _sigmoid_for(dtype, x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
 
 
 def gelu(x: Value, approximate: str = "none") -> Value:
     check_choice(approximate, ("none", "tanh"), "gelu: approximate")
     x = floating(x, "gelu: x")
     wide = widen(x)
-    cdf = _approximate_normal_cdf(wide) if approximate == "tanh" else _normal_cdf(wide)
+    cdf = _approximate_normal_cdf(wide, x.dtype) if approximate == "tanh" else _normal_cdf(wide)
     return convert(wide * cdf, x.dtype)
 
 
@@ -52,7 +59,7 @@ def gelu_backward(dy: Value, x: Value, approximate: str = "none") -> Value:
     check_choice(approximate, ("none", "tanh"), "gelu_backward: approximate")
     dtype, (dy, x) = promoted("gelu_backward", dy=dy, x=x)
     if approximate == "tanh":
-        cdf = _approximate_normal_cdf(x)
+        cdf = _approximate_normal_cdf(x, dtype)
         density = cdf * (1 - cdf) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x))
     else:
         cdf = _normal_cdf(x)
@@ -63,12 +70,12 @@ def gelu_backward(dy: Value, x: Value, approximate: str = "none") -> Value:
 def silu(x: Value) -> Value:
     x = floating(x, "silu: x")
     wide = widen(x)
-    return convert(wide * sigmoid(wide), x.dtype)
+    return convert(wide * _sigmoid_for(x.dtype, wide), x.dtype)
 
 
 def silu_backward(dy: Value, x: Value) -> Value:
     dtype, (dy, x) = promoted("silu_backward", dy=dy, x=x)
-    gate = sigmoid(x)
+    gate = _sigmoid_for(dtype, x)
     return convert(dy * gate * (1 + x * (1 - gate)), dtype)
 
 

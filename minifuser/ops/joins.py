@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes, subscript
-from minifuser.ir.primitives import SizeLike, convert, require, take_slice, with_size
+from minifuser.ir.primitives import SizeLike, require, take_slice, with_size
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, result_type
 from minifuser.ops.arguments import as_shape, axis, check_choice, tensor, with_shape
@@ -31,7 +31,7 @@ def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
     pieces = []
     for position, piece in enumerate(given):
         shape = with_size(given[0].shape, dim, piece.shape[dim] if dim < piece.ndim else 0)
-        pieces.append(convert(with_shape(piece, shape, f"cat: tensor {position}"), dtype))
+        pieces.append(with_shape(piece, shape, f"cat: tensor {position}").to(dtype))
     return _join(pieces, dim)
 
 

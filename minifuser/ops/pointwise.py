@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 
 from minifuser.errors import GraphError
+from minifuser.ir.dtypes import NARROW_FLOATS
 from minifuser.ir.primitives import convert
-from minifuser.ir.value import Operand, Value, apply, as_value
+from minifuser.ir.value import Operand, Value, apply, as_value, result_type
 from minifuser.ops.arguments import check_choice, floating, promoted, scalar, tensor, widen
 
 _DIVISIONS = {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}
@@ -98,7 +99,7 @@ def square(x: Operand) -> Value:
 def sign(x: Value) -> Value:
     """-1, 0 or 1. As in torch, the sign of NaN is 0."""
     x = tensor(x, "sign: x")
-    return x if x.dtype == torch.bool else convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
+    return x if x.dtype == torch.bool else convert(widen(x) > 0, x.dtype) - convert(widen(x) < 0, x.dtype)
 
 
 def where(condition: Operand, x: Operand, other: Operand) -> Value:
@@ -108,6 +109,7 @@ def where(condition: Operand, x: Operand, other: Operand) -> Value:
 def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
     """`value` where `mask` holds. The dtype stays that of `x`."""
     x = tensor(x, "masked_fill: x")
+    value = as_value(value, "masked_fill: value").to(x.dtype)
     return where(mask, scalar(value, "masked_fill: value", x.dtype), x)
 
 
@@ -115,7 +117,9 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
     if not bounds:
         raise GraphError("clamp: expected at least one of min and max, got neither")
-    dtype, (x, *limits) = promoted("clamp", x=x, **bounds)
+    values = [as_value(operand, f"clamp: {name}") for name, operand in {"x": x, **bounds}.items()]
+    dtype = result_type(*values)
+    x, *limits = (widen(value.to(dtype)) for value in values)
     if min is not None:
         x = maximum(x, limits[0])
     if max is not None:
@@ -183,6 +187,7 @@ def _as_float(x: Operand, op: str) -> Value:
 
 def isnan(x: Operand) -> Value:
     x = as_value(x, "isnan: x")
+    x = widen(x) if x.dtype in NARROW_FLOATS else x
     return x != x
 
 

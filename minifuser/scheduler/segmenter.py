@@ -181,10 +181,8 @@ class _Segmenter:
         outputs = (
             b for t, b in self.segments[home].targets.items() if t.op == "output" and t.operands[0] is node
         )
-        # A statistic is small, and may not fit the half type in which it is returned.
-        returned = next(
-            (b for b in outputs if b.role == "output" and (is_exact(node) or 1 not in node.shape)), None
-        )
+        # A rounded copy will not do: all readers of a value must see the same bits.
+        returned = next((b for b in outputs if b.role == "output" and is_exact(node)), None)
         cone = self._cone(node)
         loaded = [
             self.buffers[x] if x in self.owner else x.attrs["buffer"]

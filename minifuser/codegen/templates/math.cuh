@@ -98,5 +98,5 @@ template <class T> __forceinline__ T sigmoid(T x) {
   if constexpr (sizeof(T) == 4) return 0.25f * quick_reciprocal(fmaf(expf(-x), 0.25f, 0.25f)); else return 1 / (1 + exp(-x));
 }
 
-// In half the instructions, and within 2^-16: enough for a factor of a result that is stored in 16 bits or fewer.
+// In half the instructions, and within 2^-16: enough for a tensor of 16 bits or fewer.
 __forceinline__ float coarse_sigmoid(float x) { return 0.25f * quick_reciprocal(quick_exp2(fmaf(x, -1.44269504f, -2)) + 0.25f); }

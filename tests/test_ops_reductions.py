@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import minifuser as mf
-from tests.support import assert_refused, build, check, check_graph, check_run, randn, run
+from tests.support import assert_refused, build, check, check_graph, check_run, randn, run, to_device
 
 INF, NAN = math.inf, math.nan
 
@@ -144,6 +144,23 @@ def test_empty_and_single_elements():
     executor = check(program, oracle, [randn(3, 0)])
     check_run(executor, oracle, [randn(0, 3)], launches=0)
     check_run(executor, oracle, [randn(3, 1)])
+
+
+@pytest.mark.parametrize("concrete", [False, True])
+def test_the_norm_of_one_element_is_its_magnitude(concrete):
+    orders = (2, 1, 3, 0.5, -1, -2, -3.5, INF, -INF)
+    x = torch.tensor([[1e-30], [-1e30], [0.0], [-INF]])
+    fusion = build(lambda x: [mf.vector_norm(x, order, 1) for order in orders], [x], concrete)
+    executor = mf.FusionExecutorCache(fusion)
+    for order, norm in zip(orders, executor.runFusionWithInputs([to_device(x)]), strict=True):
+        assert torch.equal(norm.cpu(), x.abs().flatten()), order
+
+
+def test_a_norm_of_one_element_then_of_more():
+    program, oracle = both(lambda ops, x: vector_norm(ops)(x, 2, 1))
+    executor = check(program, oracle, [randn(3, 1)])
+    check_run(executor, oracle, [randn(3, 2)])
+    assert executor.explain([randn(3, 2)]).segments[0].ops["sum"] == 1
 
 
 @pytest.mark.parametrize("name", ["amax", "amin", "argmax", "argmin"])

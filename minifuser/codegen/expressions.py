@@ -32,7 +32,7 @@ def _by_count(division: Scalar) -> bool:
     """Whether it divides a float32 by a size."""
     divisor = division.operands[1]
     is_size = divisor.op == "convert" and divisor.operands[0].op == "index" and not divisor.axes
-    return is_size and division.dtype == torch.float32
+    return (is_size or division.detail == "count") and division.dtype == torch.float32
 
 
 class Expressions:

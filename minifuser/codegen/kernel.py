@@ -23,6 +23,7 @@ _TEMPLATE = jinja2.Environment(
 ).get_template("kernel.cu.j2")
 
 _OPS_IN_NAME = 4
+_SUMS = ("Mean", "PairSum", "ScaledSum")
 _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan().item()
 
 
@@ -117,7 +118,7 @@ def kind_of(traits: Traits) -> str:
 def _main_ops(body: Body) -> list[str]:
     """For the kernel's name: its reductions, then its costly ops, or else its cheap ones."""
     ops = sorted({x.op for x in body.scalars if x.op in ELEMENTWISE})
-    main = sorted({str(x.detail).lower() for x in body.having("reduce")})
+    main = sorted({"sum" if x.detail in _SUMS else str(x.detail).lower() for x in body.having("reduce")})
     main += ["random"] * bool(body.having("random")) + [op for op in ops if ELEMENTWISE[op].costly]
     return (main or ops or ["copy"])[:_OPS_IN_NAME]
 

@@ -37,7 +37,7 @@ __all__ = [
 
 SizeLike: TypeAlias = Size | Value
 
-REDUCTIONS = ("sum", "prod", "amax", "amin", "argmax", "argmin")
+REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin")
 RELATIONS = ("==", "<=", "<", ">=", ">")
 _SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,
@@ -120,11 +120,14 @@ def seeded_random(seed: Value, shape: Shape) -> Value:
 
 def reduce(x: Value, function: str, dims: tuple[int, ...]) -> Value:
     """Keeps the reduced dims, with size 1. An arg-reduction counts row-major over `dims`.
-    Over no elements the others give their identity: for amax, the lowest value of the dtype."""
+    Over no elements the others give their identity: for amax, the lowest value of the dtype.
+    A mean is the sum over the count, except that the mean of equal values is exactly that value."""
     if function not in REDUCTIONS or list(dims) != sorted(set(dims) & set(range(x.ndim))):
         raise GraphError(f"{function}: expected distinct dims below {x.ndim}, got {list(dims)}")
     if x.dtype in dtypes.NARROW_FLOATS or x.dtype == torch.bool:
         raise GraphError(f"{function}: convert {x.dtype} to the type that it accumulates in")
+    if function == "mean" and not x.dtype.is_floating_point:
+        raise GraphError(f"mean: expected a floating-point tensor, got {x.dtype}")
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     dtype = torch.int64 if function.startswith("arg") else x.dtype
     return Value("reduce", (x,), shape, dtype, {"function": function, "dims": tuple(dims)})

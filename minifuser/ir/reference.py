@@ -57,6 +57,9 @@ def _reduce(x: torch.Tensor, function: str, dims: tuple[int, ...]) -> torch.Tens
         )
         return x.new_full(shape, limits[function == "amin"])
     result: torch.Tensor = getattr(torch, function)(rows, -1).reshape(shape)
+    if function == "mean" and rows.shape[-1]:
+        first = rows[..., :1]
+        result = torch.where((rows == first).all(-1).reshape(shape), first.reshape(shape), result)
     return result if function.startswith("arg") else result.to(x.dtype)
 
 

@@ -33,7 +33,7 @@ class Scalar:
     | narrow | a half dtype | a float32 |
     | reduce | an accumulator of accumulators.cuh | its terms; the result is read through a field |
     | field | its name | a reduce |
-    | a row of `ELEMENTWISE` | "coarse" for the sigmoid of a half tensor | its operands |
+    | a row of `ELEMENTWISE` | "coarse" for a half tensor's sigmoid, "count" for a mean's div | its operands |
     """
 
     op: str

@@ -32,6 +32,9 @@ ACCUMULATORS = {
     "argmin": "ArgMin",
 }
 
+# How many equal values of a type float32 can add with no rounding: it has that many bits to spare.
+EXACT_SUM_TERMS = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}
+
 Request: TypeAlias = tuple[Node, Index, Mask]
 Steps: TypeAlias = Generator[Request, Scalar, Scalar]
 
@@ -227,8 +230,31 @@ class _Walk:
             terms.append(self._scalar("index", torch.int64, index=position))
         over = frozenset(axis for dim in dims for axis in self.placement.digits(source, dim))
         row = indexing.flatten_axes([axis for axis in self.placement.axes if axis not in over])
+        if node.label == "mean":
+            return self._mean(source, sizes.product(source.shape[dim] for dim in dims), terms, row, over)
         reduction = self._scalar("reduce", source.dtype, terms, ACCUMULATORS[node.label], row, over=over)
         return self._scalar("field", node.dtype, [reduction], "index" if len(terms) > 1 else "value")
+
+    def _mean(self, x: Node, count: Size, terms: list[Scalar], row: Size, over: frozenset[Axis]) -> Scalar:
+        """Equal terms must give their value. Few enough half values add up exactly; others are compared."""
+
+        def apply(op: str, *operands: Scalar, detail: Hashable = None) -> Scalar:
+            return self._scalar(op, x.dtype, operands, detail)
+
+        limit = max((EXACT_SUM_TERMS.get(dtype, 0) for dtype in x.fits), default=0)
+        sum_is_exact = limit > 0 and x.dtype == torch.float32 and not self.facts.less(limit, count)
+        state = self._scalar(
+            "reduce", x.dtype, terms, "ScaledSum" if sum_is_exact else "Mean", row, over=over
+        )
+        total = apply("field", state, detail="value")
+        divisor = apply("convert", self._scalar("index", torch.int64, index=count))
+        if sum_is_exact:
+            return apply(
+                "div", total, apply("mul", divisor, apply("constant", detail=2.0**-16)), detail="count"
+            )
+        common = apply("field", state, detail="common()")
+        terms_differ = self._scalar("ne", torch.bool, [common, common])
+        return apply("where", terms_differ, apply("div", total, divisor, detail="count"), common)
 
     def _cat(self, node: Node, index: Index, mask: Mask) -> Steps:
         dim = node.attrs["dim"]

@@ -6,9 +6,13 @@ With m constant along the row:
     sum(exp(v - m)) = total * exp(peak - m)             from a running maximum of v
 
 That saves a pass over rows that are read again, and an exchange between blocks that share a row.
+The moments also tell whether v is constant, so a mean of v beside them needs only a sum.
 """
 
+import math
 from dataclasses import replace
+
+import torch
 
 from minifuser.lowering.body import Body, Scalar
 
@@ -32,22 +36,37 @@ def _online_form(body: Body, reduction: Scalar) -> str | None:
 
 
 def make_online(body: Body) -> Body:
-    def change(old: Scalar, new: Scalar) -> Scalar:
-        accumulator = _online_form(body, old.operands[0]) if old.op == "field" else None
-        if accumulator is None:
-            return new
-        value, centre = new.operands[0].operands[0].operands[0].operands
-        state = replace(new.operands[0], operands=(value,), detail=accumulator)
+    forms = {x: form for x in body.row_reductions if (form := _online_form(body, x))}
+    with_moments = {x.operands[0].operands[0].operands[0] for x, form in forms.items() if form == "Moments"}
+    states: dict[tuple[str, Scalar], Scalar] = {}
 
-        def field(name: str) -> Scalar:
-            return Scalar("field", new.dtype, (state,), name)
+    def change(old: Scalar, new: Scalar) -> Scalar:
+        if old.op != "field":
+            return new
+        was, reduction = old.operands[0], new.operands[0]
+
+        def field(accumulator: str, value: Scalar, name: str) -> Scalar:
+            state = replace(reduction, operands=(value,), detail=accumulator)
+            return Scalar("field", new.dtype, (states.setdefault((accumulator, value), state),), name)
 
         def apply(function: str, *operands: Scalar) -> Scalar:
             return Scalar(function, new.dtype, operands)
 
-        if accumulator == "ExpSum":
-            return apply("mul", field("total"), apply("exp", apply("sub", field("peak"), centre)))
-        gap = apply("sub", field("mean"), centre)
-        return apply("add", field("squares"), apply("mul", field("count"), apply("mul", gap, gap)))
+        if was.detail == "Mean" and was in body.row_reductions and was.operands[0] in with_moments:
+            value = reduction.operands[0]
+            if old.detail == "value":
+                return field("PairSum", value, "value")
+            zero, nan = (Scalar("constant", new.dtype, detail=number) for number in (0.0, math.nan))
+            is_constant = Scalar("eq", torch.bool, (field("Moments", value, "squares"), zero))
+            return apply("where", is_constant, field("Moments", value, "mean"), nan)
+        if was not in forms:
+            return new
+        value, centre = reduction.operands[0].operands[0].operands
+        if forms[was] == "ExpSum":
+            total, peak = (field("ExpSum", value, name) for name in ("total", "peak"))
+            return apply("mul", total, apply("exp", apply("sub", peak, centre)))
+        count, mean, squares = (field("Moments", value, name) for name in ("count", "mean", "squares"))
+        gap = apply("sub", mean, centre)
+        return apply("add", squares, apply("mul", count, apply("mul", gap, gap)))
 
     return body.rewrite(change)

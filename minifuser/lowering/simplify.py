@@ -98,6 +98,8 @@ class GraphBuilder:
         known = [x.attrs["value"] if x.op == "constant" else None for x in operands]
         if None not in known and (folded := _fold(function, operands)) is not None:
             return self.constant(folded, dtype, shape)
+        if function == "where" and known[0] is not None:
+            return self.expand(operands[1 if known[0] else 2], shape)
         shortcut = self._shortcut(function, operands, known[-1], dtype)
         if shortcut is not None:
             return self.expand(shortcut, shape)
@@ -164,6 +166,8 @@ def _holds_all(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 
 def _identity(function: str, dtype: torch.dtype) -> Number:
+    if function == "mean":
+        return math.nan
     if function not in ("amax", "amin"):
         return _fold_cast(function == "prod", dtype)
     if dtype.is_floating_point:

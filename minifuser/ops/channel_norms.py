@@ -10,7 +10,7 @@ from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops.arguments import floating, scalar, shaped_float, widen
 from minifuser.ops.norms import NormGradients, NormResult, check_mask, gradient_of, inverse_std
 from minifuser.ops.pointwise import reciprocal, where
-from minifuser.ops.reductions import average, count, drop_dims, reduce_dims
+from minifuser.ops.reductions import average, center_of, count, drop_dims, reduce_dims
 
 
 class _Channels:
@@ -53,7 +53,7 @@ class _Channels:
 
     def moments(self) -> tuple[Value, Value]:
         """The mean and the biased variance."""
-        mean = average(self.x, self.statistic_dims)
+        mean = center_of(self.x, self.statistic_dims)
         centered = self.x - mean
         return mean, average(centered * centered, self.statistic_dims)
 

@@ -11,7 +11,7 @@ from minifuser.ir.sizes import Shape
 from minifuser.ir.value import Operand, Value
 from minifuser.ops.arguments import check_shape, floating, scalar, shaped_float, widen
 from minifuser.ops.pointwise import rsqrt
-from minifuser.ops.reductions import average, drop_dims, reduce_dims
+from minifuser.ops.reductions import average, center_of, drop_dims, reduce_dims
 
 
 class NormResult(NamedTuple):
@@ -90,7 +90,7 @@ def layer_norm(
 ) -> NormResult:
     """Normalises over the last `len(norm_shape)` dims. The statistics keep them, and are never half."""
     rows = _Rows("layer_norm", x, norm_shape)
-    mean = average(rows.x, rows.inner)
+    mean = center_of(rows.x, rows.inner)
     centered = rows.x - mean
     invstd = inverse_std(average(centered * centered, rows.inner), eps, rows.op)
     output = rows.weighted(centered * invstd, weight)

@@ -29,6 +29,11 @@ def average(x: Value, dims: Sequence[int]) -> Value:
     return reduce_dims("sum", x, dims) / count(x, dims)
 
 
+def center_of(x: Value, dims: Sequence[int]) -> Value:
+    """The mean that a variance is measured from. Unlike `average`, it is exact where `x` is constant."""
+    return reduce_dims("mean", x, dims)
+
+
 def drop_dims(x: Value, dims: Sequence[int]) -> Value:
     """`x` without `dims`, which have size 1."""
     shape = tuple(size for dim, size in enumerate(x.shape) if dim not in dims)
@@ -136,7 +141,7 @@ def _moments(
     """The variance and the mean, still widened, and the dtype of the result."""
     x = floating(x, f"{op}: x")
     dims, wide = _dims(x, dim, op), widen(x)
-    center = average(wide, dims)
+    center = center_of(wide, dims)
     deviation = wide - center
     freedom = pointwise.maximum(count(x, dims) - as_value(correction, f"{op}: correction"), 0)
     variance = reduce_dims("sum", deviation * deviation, dims) / freedom
@@ -190,4 +195,7 @@ def vector_norm(
         norm = reduce_dims("sum", convert(wide != 0, torch.int64), dims)
     else:
         norm = reduce_dims("sum", (wide if ord == 2 else abs(wide)) ** ord, dims) ** (1 / ord)
+        # The power of a single element may overflow, and is not needed. Only one branch reaches a kernel.
+        is_single = as_value(sizes.call("min", 2, count(x, dims))) == 1
+        norm = pointwise.where(is_single, reduce_dims("sum", abs(wide), dims), norm)
     return _finish(norm, dims, keepdim, x.dtype)

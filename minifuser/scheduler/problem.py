@@ -11,7 +11,7 @@ from minifuser.lowering.online import make_online
 from minifuser.lowering.passes import Pass, split_passes
 from minifuser.lowering.signature import VECTOR_BYTES
 
-_FIELDS = {"Moments": 3, "ExpSum": 2}
+_FIELDS = {"Mean": 3, "Moments": 3, "ExpSum": 2}
 
 
 @dataclass(frozen=True, eq=False)

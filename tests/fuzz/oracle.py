@@ -54,7 +54,7 @@ class Bounded:
         return _binary(torch.remainder, self, other, lambda a, b: _unknown_if(a.error + b.error != 0))
 
     def __gt__(self, other):
-        a, b = _promoted(self, other)
+        a, b = map(_stored, _promoted(self, other))
         slack = a.error + b.error
         may_flip = ((a.exact - b.exact).abs() <= slack) & (slack > 0)
         return Bounded(a.eager > b.eager, (a.exact > b.exact).double(), may_flip + 0 * slack)
@@ -100,7 +100,7 @@ def _in_range(eager, exact, error):
 
 
 def _rounded(eager, exact, error):
-    """Adds one rounding to the dtype. A half value is rounded if it is stored between two kernels."""
+    """Adds one rounding to the dtype, which a half value gets if it is stored or placed in a tensor."""
     if eager.is_floating_point():
         limits = torch.finfo(eager.dtype)
         is_exact = (error == 0) & (exact.float().to(eager.dtype) == exact)
@@ -111,6 +111,13 @@ def _rounded(eager, exact, error):
 def _converted(x, dtype):
     x = x if isinstance(x, Bounded) else exactly(torch.tensor(x, dtype=torch.float64))
     return x if x.dtype == dtype else _rounded(x.eager.to(dtype), x.exact, x.error)
+
+
+def _stored(x):
+    """An operand of a comparison, which rounds half values."""
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        return x
+    return _in_range(x.eager, *_monotonic(lambda value: value.to(x.dtype).double(), x))
 
 
 def _promoted(a, b):

@@ -15,6 +15,17 @@ template <class T> __forceinline__ T highest() {
   if constexpr (is_float<T>) return -lowest<T>(); else return ~lowest<T>();
 }
 
+// Merges `state(first)` and those after it in pairs, so that few merges wait for one another.
+template <int COUNT, class Source> __forceinline__ auto merge_tree(Source state, int first = 0) {
+  if constexpr (COUNT == 1) {
+    return state(first);
+  } else {
+    auto total = merge_tree<COUNT / 2>(state, first);
+    total.merge(merge_tree<COUNT - COUNT / 2>(state, first + COUNT / 2));
+    return total;
+  }
+}
+
 // Terms meet each other before they meet a total that may be far larger.
 template <class Accumulator, class T, int N> __forceinline__ void add_terms(Accumulator& total, const T (&terms)[N]) {
   Accumulator part{terms[0]};
@@ -28,6 +39,51 @@ template <class T> struct alignas(4) alignas(T) Sum {
   static Sum identity() { return {0}; }
   template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
   void merge(Sum other) { value = plus(value, other.value); }
+};
+
+// In pairs, equal terms add up exactly.
+template <class T, int N> __forceinline__ T sum_in_pairs(const T (&terms)[N]) {
+  return merge_tree<N>([&](int j) { return Sum<T>{terms[j]}; }).value;
+}
+
+// Beside `Moments`, with which it shares the sum of each vector.
+template <class T> struct PairSum {
+  T value;
+  static PairSum identity() { return {0}; }
+  template <int N> void add(const T (&terms)[N]) { value += sum_in_pairs(terms); }
+  void merge(PairSum other) { value += other.value; }
+};
+
+// A sum of half values, times 2^-16. That scaling is exact, and 2^16 terms then cannot overflow.
+template <class T> struct ScaledSum {
+  T value;
+  ScaledSum() = default;
+  ScaledSum(T term) : value(term * 0x1p-16f) {}
+  static ScaledSum identity() { return {0}; }
+  template <int N> void add(const T (&terms)[N]) {
+    T part = N == 1 ? value : 0;
+    #pragma unroll
+    for (int j = 0; j < N; ++j) part = fmaf(terms[j], 0x1p-16f, part);
+    value = N == 1 ? part : value + part;
+  }
+  void merge(ScaledSum other) { value += other.value; }
+};
+
+// A sum, and the bits that are set in any and in all of its terms. Those agree only if the terms are equal.
+template <class T> struct Mean {
+  static auto bits_of(T x) {
+    if constexpr (sizeof(T) == 4) return bit_cast<unsigned>(x); else return bit_cast<unsigned long long>(x);
+  }
+  using Bits = decltype(bits_of(0));
+  T value;
+  Bits any, all;
+  Mean() = default;
+  Mean(T value, Bits any, Bits all) : value(value), any(any), all(all) {}
+  Mean(T term) : Mean(term, bits_of(term), bits_of(term)) {}
+  static Mean identity() { return {0, 0, ~Bits(0)}; }
+  template <int N> void add(const T (&terms)[N]) { add_terms(*this, terms); }
+  void merge(Mean other) { value += other.value, any |= other.any, all &= other.all; }
+  T common() const { return bit_cast<T>(any == all ? any : ~Bits(0)); }  // the terms' one value, or else NaN
 };
 
 template <class T> struct alignas(4) alignas(T) Product {
@@ -84,9 +140,9 @@ template <class T> struct Moments {
       mean = fma(gap, inverse(count += 1), mean);
       squares = fma(gap, terms[0] - mean, squares);
     } else {
-      auto sum = Sum<T>::identity();
-      sum.add(terms);
-      Moments part{N, sum.value * (T(1) / N), 0};
+      const T sum = sum_in_pairs(terms);
+      // Terms whose sum overflows are equal, or else their squares overflow too.
+      Moments part{N, magnitude(sum) == highest<T>() ? terms[0] : sum * (T(1) / N), 0};
       #pragma unroll
       for (int j = 0; j < N; ++j) part.squares = fma(terms[j] - part.mean, terms[j] - part.mean, part.squares);
       merge(part);

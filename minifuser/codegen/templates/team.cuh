@@ -19,17 +19,6 @@ template <class State> __forceinline__ void write_state(State* to, State state) 
   for (int n = 0; n < sizeof(State) / 4; n += BYTES / 4) write_global<BYTES>(reinterpret_cast<unsigned*>(to) + n, words + n);
 }
 
-// Merges `state(first)` and those after it in pairs, so that few merges wait for one another.
-template <int COUNT, class Source> __forceinline__ auto merge_tree(Source state, int first = 0) {
-  if constexpr (COUNT == 1) {
-    return state(first);
-  } else {
-    auto total = merge_tree<COUNT / 2>(state, first);
-    total.merge(merge_tree<COUNT - COUNT / 2>(state, first + COUNT / 2));
-    return total;
-  }
-}
-
 // Merges states `first`, `first + step` and so on below `count`, which lie `pitch` apart in global memory.
 template <class State> __forceinline__ State merge_strided(const State* from, long long pitch, int first, int step, index_t count) {
   constexpr int IN_FLIGHT = sizeof(State) <= 8 ? 12 : sizeof(State) <= 16 ? 8 : 2;

@@ -223,7 +223,7 @@ def _memory(tensor):
 _COMMON = [(table.POINTWISE, 5), (table.VIEWS, 2), (table.SPLITS, 1), (table.LIBRARY, 2), (None, 1)]
 THEMES = {
     "pure": [*_COMMON, (table.SPLITS, 1), (table.LAYOUTS, 1), (table.REPEATS, 2), (None, 1)],
-    "updates": [*_COMMON, (table.UPDATES, 9), (table.OLD_VALUES, 2), (table.LAYOUTS, 0.5)],
+    "updates": [*_COMMON, (table.UPDATES, 9), (table.OLD_VALUES, 4), (table.LAYOUTS, 0.5)],
     "aliases": [*_COMMON, (table.UPDATES, 9)],
     "draws": [*_COMMON, (table.DRAWS, 8), (table.UPDATES, 1)],
     "half": [*_COMMON, (table.ROUNDING, 9), (table.UPDATES, 1), (table.DRAWS, 0.5)],
@@ -240,7 +240,9 @@ def _draw_calls(chooser, theme):
 
     first = Call(chooser.choice([5, 6, 8]), 8, pair())
     if theme == "aliases" and chooser.random() < 0.5:
-        return tuple(chooser.sample([replace(first, pair=SEPARATE[1]), replace(first, pair=pair())], 2))
+        # With equal strides, only the aliasing tells the calls apart.
+        pairs = [SEPARATE[1], chooser.choice([*ALIASED[:4], pair()])]
+        return tuple(replace(first, pair=each) for each in pairs[:: chooser.choice([1, 1, -1])])
     if chooser.random() < 0.08:
         return first, replace(first, n=7), replace(first, n=9, m=chooser.choice([*7 * [8], 12]))
     return (first,) * chooser.choice([1, 2])

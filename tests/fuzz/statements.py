@@ -45,7 +45,7 @@ DISCONTINUOUS = [
 ]
 # Whichever element wins a near tie, the gradient that reaches `one` is the same.
 ROUNDING = [
-    "{v} = (F.gelu({a}.detach()) + one).amax(-1, keepdim=True)",
+    "{v} = F.gelu({a}.detach().abs() + one).amax(-1, keepdim=True)",
     "{v} = ({a}.detach().sin() * one).amin()",
     "{v} = ({a}.detach() * 0.3 + one).max()",
     "{v} = ({a}.detach() * one).sigmoid().amax(0)",
@@ -102,8 +102,9 @@ LIBRARY = [
 ]
 # A view of a repeated expression outlives the last use of the first.
 REPEATS = [
-    "{v} = {a} @ w\n{v2} = ({a} @ w)" + suffix + "\n{v3} = {v}.tanh() @ w\n{v4} = {v2}.sum() / 8 + {v3}"
-    for suffix in (".diagonal()", "[1]", ".t()", ".unfold(-1, 2, 2)[..., 0]")
+    "{v} = {a} @ w\n{v2} = ({a} @ w)" + view + "\n{v3} = " + use + "\n{v4} = {v2} + {v3}"
+    for view in (".diagonal()[:, None]", ".diagonal(1)[:1]", "[1]", ".unfold(-1, 2, 2)[:, 0, :1]")
+    for use in ("({v} * 0.5) @ w.detach()", "({v} + 1).cumsum(-1) / 4", "{v}.detach().tanh().cumsum(0)")
 ]
 # An operand that overlaps its target has no defined result in eager, so it is {c} or a new tensor.
 UPDATES = [
@@ -141,6 +142,7 @@ UPDATES = [
 # The value from before an update is read after it, or by the backward pass.
 OLD_VALUES = [
     "{v} = {u}.clone()\n{v2} = {c} * {v}\n{u}.add_(1)",
+    "{v} = {c}.sin() * {u}.clone()\nwith torch.no_grad(): {u}.lerp_({c}, 0.25)",
     "{v} = {c} * ({u} + 1).sin()\n{u}.mul_(0.5)",
     "{v} = {t}.clone()\n{t}[:, pos] = {c}[:, :2]\n{v2} = {v} * {t}",
     "{v} = {u}[1].clone()\n{u}.index_add_(0, pos, {c}[:2].detach())\n{v2} = {v} * {c} + {u}",

@@ -4,6 +4,7 @@
 
 Each model and compiler has a process of its own, with empty caches. Up to --jobs of them compile at once,
 which slows all alike; --jobs 1 gives the times of an idle machine. Then they are timed one after the other.
+"device" is the sum of a step's kernel times.
 """
 
 import argparse
@@ -16,7 +17,16 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-MODELS = ("resnet", "convnext", "llama", "gpt2", "bert", "dit")  # slowest to compile first
+MODELS = (
+    "segformer",
+    "unet",
+    "resnet",
+    "convnext",
+    "llama",
+    "gpt2",
+    "bert",
+    "dit",
+)  # slowest to compile first
 COMPILERS = ("inductor", "minifuser", "eager")
 CACHES = ("MINIFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 WARM_UP_STEPS, ROUNDS, STEPS_A_ROUND = 3, 5, 4
@@ -74,11 +84,11 @@ class Trainer:
         return results
 
     def profile(self):
-        with self.torch.profiler.profile() as profiler:
-            self.seconds(1)
-        kernels = [x for x in profiler.key_averages() if x.device_type == self.torch.autograd.DeviceType.CUDA]
-        kernels.sort(key=lambda x: -x.device_time_total)
-        return {"profile": [f"{x.device_time_total:9.0f} us {x.count:4} x {x.key[:100]}" for x in kernels]}
+        """It comes last, since the profiler slows the host for good."""
+        from benchmarks.profiles import Profile
+
+        profile = Profile(self.step, "cuda" if self.on_gpu else "cpu")
+        return {"device, ms": profile.microseconds() / 1e3, "profile": profile.slowest(None)}
 
 
 def serve(connection, name, compiler, options, cache):
@@ -132,6 +142,7 @@ def main():
     columns = {
         "step, ms": ".2f",
         "host, ms": ".2f",
+        "device, ms": ".2f",
         "peak, MiB": ".0f",
         "first step, s": ".1f",
         "loss": ".3f",
@@ -144,7 +155,7 @@ def main():
             list(pool.map(lambda worker: worker.ask("first_step"), workers))
         print(f"{'':<20}" + "".join(f"{column:>15}" for column in columns))
         for worker in sorted(workers, key=lambda worker: worker.name):
-            for request in ["measure", *["profile"] * bool(options.profile), None]:
+            for request in ["measure", "profile", None]:
                 worker.ask(request)
             cells = (format(worker.results.get(name, float("nan")), spec) for name, spec in columns.items())
             print(

@@ -1,11 +1,13 @@
 """The models whose training steps are tested and timed, with random weights."""
 
+import itertools
+
 import torch
 import transformers
 from torch import nn
 from torch.nn import functional
 
-NAMES = ("gpt2", "llama", "bert", "convnext", "resnet", "dit")
+NAMES = ("gpt2", "llama", "bert", "convnext", "resnet", "dit", "segformer", "unet")
 
 
 class DiTBlock(nn.Module):
@@ -38,6 +40,85 @@ class DiT(nn.Module):
         for block in self.blocks:
             x = block(x, condition)
         return {"loss": functional.mse_loss(x, target)}
+
+
+class TimedResidualBlock(nn.Module):
+    def __init__(self, inputs, outputs, time_width):
+        super().__init__()
+
+        def convolve(channels):
+            groups = min(32, channels // 4)
+            return nn.Sequential(
+                nn.GroupNorm(groups, channels), nn.SiLU(), nn.Conv2d(channels, outputs, 3, padding=1)
+            )
+
+        self.first, self.second = convolve(inputs), convolve(outputs)
+        self.time = nn.Sequential(nn.SiLU(), nn.Linear(time_width, outputs))
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x, time):
+        return self.shortcut(x) + self.second(self.first(x) + self.time(time)[:, :, None, None])
+
+
+class UNet(nn.Module):
+    """A diffusion model that predicts noise. Each of `widths` is a level, with half the side of the last."""
+
+    def __init__(self, widths):
+        super().__init__()
+        base, time_width = widths[0], 4 * widths[0]
+        self.register_buffer("frequencies", torch.logspace(0, -4, base // 2))
+        self.time = nn.Sequential(nn.Linear(base, time_width), nn.SiLU(), nn.Linear(time_width, time_width))
+        self.stem = nn.Conv2d(3, base, 3, padding=1)
+        levels = list(itertools.pairwise([base, *widths]))
+        self.down = nn.ModuleList(TimedResidualBlock(above, width, time_width) for above, width in levels)
+        self.middle = TimedResidualBlock(widths[-1], widths[-1], time_width)
+        self.up = nn.ModuleList(
+            TimedResidualBlock(2 * width, above, time_width) for above, width in levels[::-1]
+        )
+        self.head = nn.Sequential(
+            nn.GroupNorm(min(32, base // 4), base), nn.SiLU(), nn.Conv2d(base, 3, 3, padding=1)
+        )
+
+    def forward(self, x, timesteps, noise):
+        angles = timesteps[:, None] * self.frequencies
+        time = self.time(torch.cat((angles.sin(), angles.cos()), 1))
+        x, skips = self.stem(x), []
+        for block in self.down:
+            skips.append(block(x, time))
+            x = functional.avg_pool2d(skips[-1], 2)
+        x = self.middle(x, time)
+        for block in self.up:
+            x = block(torch.cat((functional.interpolate(x, scale_factor=2), skips.pop()), 1), time)
+        return {"loss": functional.mse_loss(self.head(x), noise)}
+
+
+def _unet(tiny):
+    widths, batch, side = ([8], 2, 4) if tiny else ([128, 256, 512], 32, 64)
+    x, noise = (torch.randn(batch, 3, side, side) for _ in range(2))
+    return UNet(widths), {"x": x, "timesteps": torch.randint(1000, (batch,)), "noise": noise}
+
+
+def _segformer(tiny, dropout):
+    """Its head resizes each stage's output, and its loss the logits, bilinearly."""
+    classes, batch, side = (3, 2, 16) if tiny else (19, 8, 512)
+    small = {
+        "num_encoder_blocks": 2,
+        "depths": [1, 0],
+        "hidden_sizes": [16, 16],
+        "sr_ratios": [1, 1],
+        "decoder_hidden_size": 16,
+    }
+    config = transformers.SegformerConfig(
+        num_labels=classes, classifier_dropout_prob=dropout, drop_path_rate=dropout, **(small if tiny else {})
+    )
+    inputs = {
+        "pixel_values": torch.randn(batch, 3, side, side),
+        "labels": torch.randint(classes, (batch, side, side)),
+    }
+    with torch.device("cpu"):  # it reads its drop rates from a tensor
+        model = transformers.SegformerForSemanticSegmentation(config)
+        model.eval()(torch.zeros(1, 3, 64, 64))  # its first call installs hooks, which would break the graph
+    return model.to(inputs["labels"].device), inputs
 
 
 def _language_model(name, tiny, layers, dropout):
@@ -83,6 +164,10 @@ def build(name, device, tiny=False, layers=6, dropout=0.1):
     with torch.device(device):
         if name in ("convnext", "resnet"):
             model, inputs = _image_model(name, tiny)
+        elif name == "segformer":
+            model, inputs = _segformer(tiny, dropout)
+        elif name == "unet":
+            model, inputs = _unet(tiny)
         elif name == "dit":
             batch, tokens, width, heads = (2, 16, 32, 2) if tiny else (32, 256, 1152, 16)
             x, target = torch.randn(2, batch, tokens, width)

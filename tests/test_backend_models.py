@@ -23,7 +23,8 @@ def step(model, inputs, autocast=False):
     return loss.detach(), torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-@pytest.mark.parametrize("name", networks.NAMES)
+# The emulator takes long over the segmentation model's many kernels, and the others have its norms.
+@pytest.mark.parametrize("name", [name for name in networks.NAMES if DEVICE == "cuda" or name != "segformer"])
 def test_training_step(name):
     model, inputs = networks.build(name, DEVICE, tiny=True, layers=1, dropout=0.0)
     twin = copy.deepcopy(model)

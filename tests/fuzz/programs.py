@@ -224,7 +224,7 @@ _COMMON = [(table.POINTWISE, 5), (table.VIEWS, 2), (table.SPLITS, 1), (table.LIB
 THEMES = {
     "pure": [*_COMMON, (table.SPLITS, 1), (table.LAYOUTS, 1), (table.REPEATS, 2), (None, 1)],
     "updates": [*_COMMON, (table.UPDATES, 9), (table.OLD_VALUES, 4), (table.LAYOUTS, 0.5)],
-    "aliases": [*_COMMON, (table.UPDATES, 9)],
+    "aliases": [*_COMMON, (table.UPDATES, 8), (table.CROSS_READS, 3)],
     "draws": [*_COMMON, (table.DRAWS, 8), (table.UPDATES, 1)],
     "half": [*_COMMON, (table.ROUNDING, 9), (table.UPDATES, 1), (table.DRAWS, 0.5)],
     "linear": [(table.LINEAR, 1)],

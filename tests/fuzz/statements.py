@@ -147,6 +147,8 @@ OLD_VALUES = [
     "{v} = {t}.clone()\n{t}[:, pos] = {c}[:, :2]\n{v2} = {v} * {t}",
     "{v} = {u}[1].clone()\n{u}.index_add_(0, pos, {c}[:2].detach())\n{v2} = {v} * {c} + {u}",
 ]
+# One input is updated and the other read, which matters where they share memory.
+CROSS_READS = ["x.add_(1)\n{v} = x + y", "{v} = y.sin()\nx[1:].mul_(0.5)\n{v2} = {v} + y"]
 NOISES = [
     "torch.rand_like({a})",
     "torch.randn_like({a})",

@@ -18,6 +18,8 @@ from benchmarks.channels_first import ChannelsFirstNorm
 from tests.support import DEVICE
 from tests.tracing_support import NormBlock, check_compiled, counted, values
 
+pytestmark = pytest.mark.filterwarnings("error:jit ")
+
 
 def swish(x):
     return x * torch.sigmoid(x)
@@ -28,15 +30,8 @@ def decorated(x):
     return swish(x)
 
 
-def counting(function):
-    """`function` under jit, and a list that grows whenever its Python runs."""
-    runs = []
-
-    def spied(*args, **kwargs):
-        runs.append(None)
-        return function(*args, **kwargs)
-
-    return mf.jit(spied), runs
+def traces(fused):
+    return len(fused._traces)
 
 
 @pytest.mark.parametrize("input_grad", [True, False])
@@ -68,12 +63,12 @@ def test_one_trace_serves_all_batch_sizes():
     def function(x):
         return (x - x.mean(0)).flatten() / x.shape[0]
 
-    fused, runs = counting(function)
+    fused = mf.jit(function)
     check_compiled(fused, function, [values(2, 8, grad=True)], largest_term=8)
-    traced = len(runs)
+    traced = traces(fused)
     for rows in (3, 8, 17):
         check_compiled(fused, function, [values(rows, 8, grad=True)], largest_term=8)
-    assert len(runs) == traced
+    assert traces(fused) == traced
 
 
 def test_linear_layers_with_a_symbolic_batch():
@@ -84,13 +79,13 @@ def test_linear_layers_with_a_symbolic_batch():
 
 
 def test_a_size_that_varies_becomes_symbolic():
-    fused, runs = counting(swish)
+    fused = mf.jit(swish)
     for width in (3, 4):
         fused(values(2, width))
-    traced = len(runs)
+    traced = traces(fused)
     for shape in [(2, 5), (7, 9)]:
         check_compiled(fused, swish, [values(*shape)])
-    assert len(runs) == traced
+    assert traces(fused) == traced
     check_compiled(fused, swish, [values(1, 5)])
 
 
@@ -136,13 +131,13 @@ def test_each_call_uses_its_own_numbers():
 
 
 def test_a_0d_tensor_varies_without_a_new_trace():
-    fused, runs = counting(lambda x, scale: x * scale)
+    fused = mf.jit(lambda x, scale: x * scale)
     x = values(4, 8)
     fused(x, torch.tensor(1.0))
-    traced = len(runs)
+    traced = traces(fused)
     for step in range(100):
         torch.testing.assert_close(fused(x, torch.tensor(step / 7)), x * (step / 7))
-    assert len(runs) == traced
+    assert traces(fused) == traced
 
 
 def test_follows_attributes_grad_mode_and_autocast():
@@ -193,9 +188,8 @@ def test_methods_and_nested_results():
     torch.testing.assert_close(result["product"], x * model.weight)
     assert torch.equal(result["rest"][0], x > 0)
     assert result["rest"][1:] == [None, "a"]
-    calls = model.calls
     model({"x": x, "name": "a"})
-    assert model.calls == calls
+    assert model.calls == 2
 
 
 def test_copies_use_their_own_weights():
@@ -309,22 +303,6 @@ def test_refuses_to_depend_on_data(function):
         mf.jit(function)(values(4))
 
 
-def test_refuses_what_it_would_silently_lose():
-    class Average(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(4, device=DEVICE))
-
-        def forward(self, x):
-            self.total = self.total + x
-            return x + 1
-
-    model = Average()
-    total = model.total
-    with pytest.raises(mf.GraphError, match="assigns a tensor to the attribute 'total'"):
-        mf.jit(model)(values(4))
-    assert model.total is total
-    with pytest.raises(mf.InputError, match="an argument of type set"):
-        mf.jit(lambda x, dims: x.sum(list(dims)))(values(4), {0})
+def test_refuses_what_cannot_be_called():
     with pytest.raises(mf.InputError, match="expected a function or a module"):
         mf.jit(3)

@@ -7,36 +7,37 @@ import inspect
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
 from minifuser.errors import InputError
 from minifuser.runtime.arguments import PLAIN_TENSORS
-from minifuser.runtime.bounded import MAX_SIGNATURES, remember
-from minifuser.runtime.shortcut import is_intercepted
-from minifuser.tracing.jit_call import JitCall
 
 if TYPE_CHECKING:
-    from minifuser.tracing.jit_trace import Trace
+    from minifuser.tracing.jit_trace import Trace, Tracer
 
 MAX_TRACES = 256
 MANY_TRACES = 32  # worth a warning
+MAX_SPENT_TRACES = 4  # in a row, whose own run has changed what they read
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Tracing puts fake tensors into modules for a while, and PyTorch's tracers keep global state.
-_tracing = threading.RLock()
+_tracing = threading.RLock()  # so that threads with the same call wait for one trace
 
 
 def jit(function_or_module: _Function) -> _Function:
     """A fused version of a function, or of a module whose state the result shares.
 
-    It is traced again when a non-tensor argument, a module's plain attribute (`training`, `eps`), grad mode
-    or autocast changes. Parameters and buffers are read at each call. Other Python state is frozen.
+    Whatever a trace read is checked at each call, and a change gives a new trace. What a trace cannot repeat
+    runs in PyTorch, with one warning.
     """
     if isinstance(function_or_module, Module):
         return cast(_Function, JitModule(function_or_module))
@@ -49,53 +50,80 @@ class JitFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._modules: tuple[Module, ...] = ()  # those that it reaches other than through its arguments
-        self._volatile: set[str] = set()  # attributes that the function itself changes, such as a counter
-        self._exact: dict[Hashable, Trace] = {}
-        self._traces: dict[Trace, Hashable] = {}  # each with its kind of call
+        self._tracer: Tracer | None = None
+        self._traces: tuple[Trace, ...] = ()  # the last used first
+        self._made = self._spent = 0
+        self._untraced: Callable[..., Any] | None = None  # runs the calls that have no trace, once one fails
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_intercepted() or _are_functorch_transforms_active():
-            return self._function(*args, **kwargs)
-        call = JitCall(args, kwargs, self._modules, self._volatile)
-        try:
-            trace = self._exact.get(call.key())
-        except (TypeError, RuntimeError):  # `_find_trace` finds the cause
-            trace = None
-        if trace is None:
-            with _tracing:
-                if not self._traces:
-                    self._modules = _named_modules(self._function)
-                call = JitCall(args, kwargs, self._modules, self._volatile)
-                trace = self._find_trace(call, args, kwargs)
-        if trace is None or (trace.written and trace.writes_shared_memory(call.tensors)):
-            return self._function(*args, **kwargs)
-        return trace(call.tensors)
-
-    def _find_trace(self, call: JitCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | None:
-        """None if the call is for PyTorch to run."""
-        from minifuser.tracing.jit_trace import Trace
-
-        if any(
-            type(x) not in PLAIN_TENSORS or x.layout != torch.strided or x.is_nested for x in call.tensors
+        function = self._function
+        if (
+            is_dynamo_compiling()
+            or get_eval_frame_callback() is not None
+            or _len_torch_dispatch_stack()
+            or forward_ad._current_level >= 0
+            or _are_functorch_transforms_active()
+            or _is_tracing()
         ):
-            return None
-        call.check_hashable()
-        kind = call.kind()
-        related = [trace for trace, known in self._traces.items() if known == kind]
-        trace = next((trace for trace in related if trace.accepts(call.tensors)), None)
-        if trace is None:
-            trace = Trace(self._function, call, args, kwargs, related)
-            self._volatile |= trace.changed_attributes
-            call = JitCall(args, kwargs, self._modules, self._volatile)
-            remember(self._traces, trace, call.kind(), MAX_TRACES)
-            if len(self._traces) == MANY_TRACES:
-                warnings.warn(
-                    f"jit has traced {self._function!r} {MANY_TRACES} times. "
-                    "Pass a number that changes from call to call as a 0-d tensor.",
-                    stacklevel=3,
-                )
-        return remember(self._exact, call.key(), trace, MAX_SIGNATURES)
+            return function(*args, **kwargs)
+        call, traces = {"function": function, "args": args, "kwargs": kwargs}, self._traces
+        for trace in traces:
+            if trace.accepts(call):
+                if trace is not traces[0]:
+                    self._put_first(trace)
+                return trace.run(function, args, kwargs)
+        return self._run_new(call)
+
+    def _put_first(self, trace: Trace) -> None:
+        if _tracing.acquire(blocking=False):
+            self._traces = (trace, *[x for x in self._traces if x is not trace])[:MAX_TRACES]
+            _tracing.release()
+
+    def _run_new(self, call: dict[str, Any]) -> Any:
+        from minifuser.tracing.jit_trace import Tracer, Untraceable, run_in_pieces
+
+        if not all(map(_is_plain, tree_leaves((call["args"], call["kwargs"])))):
+            return _run_in_pytorch(**call)
+        if self._untraced:
+            return self._untraced(**call)
+        tracer = self._tracer = self._tracer or Tracer()
+        try:
+            with _tracing:
+                if not (trace := next((x for x in self._traces if x.accepts(call)), None)):
+                    trace = tracer.trace(call)
+                    self._put_first(trace)
+                    self._made += 1
+        except Untraceable as error:
+            cause, has_pieces = str(error), error.has_pieces
+        else:
+            return self._run_first(trace, tracer, call)
+        if has_pieces:
+            self._stop_tracing(run_in_pieces, f"in pieces, with PyTorch between them: {cause}")
+            return run_in_pieces(**call)
+        result = _run_in_pytorch(**call)  # an error of the user's comes out here, and changes nothing
+        self._stop_tracing(_run_in_pytorch, f"unfused: {cause}")
+        return result
+
+    def _run_first(self, trace: Trace, tracer: Tracer, call: dict[str, Any]) -> Any:
+        if self._made == MANY_TRACES:
+            warnings.warn(
+                f"jit has traced {self._function!r} {MANY_TRACES} times. "
+                "Pass a number that changes from call to call as a 0-d tensor.",
+                stacklevel=4,
+            )
+        result = trace.run(**call)
+        tracer.reader.note_growth()
+        self._spent = 0 if trace.accepts(call) else self._spent + 1
+        if self._spent == MAX_SPENT_TRACES:
+            self._stop_tracing(
+                _run_in_pytorch, f"unfused: each call changes what it reads ({trace.refusal(call)})"
+            )
+        return result
+
+    def _stop_tracing(self, untraced: Callable[..., Any], how: str) -> None:
+        if self._untraced is None:
+            self._untraced = untraced
+            warnings.warn(f"jit runs {getattr(self, '__qualname__', self._function)} {how}", stacklevel=4)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """So that it can decorate a method."""
@@ -109,28 +137,27 @@ class JitFunction:
         return JitFunction, (self._function,)
 
 
-def _named_modules(function: Callable[..., Any]) -> tuple[Module, ...]:
-    """The modules that a function is bound to, closes over, or names as globals."""
-    if isinstance(function, functools.partial):
-        named = [*function.args, *function.keywords.values(), *_named_modules(function.func)]
-    elif inspect.isfunction(function) or inspect.ismethod(function):
-        variables = inspect.getclosurevars(function)
-        named = [
-            getattr(function, "__self__", None),
-            *variables.nonlocals.values(),
-            *variables.globals.values(),
-        ]
-    else:
-        named = []
-    return tuple(each for each in named if isinstance(each, Module))
+def _is_plain(x: Any) -> bool:
+    if isinstance(x, torch.Tensor):
+        return type(x) in PLAIN_TENSORS and x.layout == torch.strided and not x.is_nested
+    return not isinstance(x, torch.fx.Proxy)
+
+
+def _run_in_pytorch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
 
 
 class JitModule(Module):
-    """It has the same attributes as the module, not copies: parameters, hooks, `training` and the rest."""
+    """It has the same attributes as the module, not copies: parameters, hooks, `training` and the rest. All
+    its methods but `forward` are the module's, so that overrides count."""
 
     __slots__ = ("_original", "_traced")
     _original: Module
     _traced: JitFunction
+
+    def __new__(cls, module: Module) -> JitModule:
+        original = module._original if isinstance(module, JitModule) else module
+        return super().__new__(cls if type(original).__call__ is Module.__call__ else _JitCall)
 
     def __init__(self, module: Module) -> None:
         module = module._original if isinstance(module, JitModule) else module
@@ -139,13 +166,9 @@ class JitModule(Module):
         object.__setattr__(self, "_traced", JitFunction(module.forward))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return self._original.forward(*args, **kwargs)
         return self._traced(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        self._original.train(mode)
-        return self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_original"), name)
@@ -155,3 +178,37 @@ class JitModule(Module):
 
     def __repr__(self) -> str:
         return f"jit({self._original!r})"
+
+
+class _JitCall(JitModule):
+    """For a module with a `__call__` of its own, which is traced whole, hooks and all."""
+
+    __slots__ = ("_traced_call",)
+    _traced_call: JitFunction
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        object.__setattr__(self, "_traced_call", JitFunction(self._original.__call__))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._original(*args, **kwargs)
+        return self._traced_call(*args, **kwargs)
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(Module, name))
+    def method(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._original, name)(*args, **kwargs)
+        return self if result is self._original else result
+
+    return method
+
+
+# These call the wrapper, or list it in the tree of modules.
+_OWN_METHODS = ("_call_impl", "_wrapped_call_impl", "_slow_forward", "compile", "modules", "named_modules")
+
+for _name, _value in vars(Module).items():
+    _is_delegated = not _name.startswith("__") or _name in ("__setattr__", "__delattr__", "__dir__")
+    if inspect.isfunction(_value) and _is_delegated and _name not in (*vars(JitModule), *_OWN_METHODS):
+        setattr(JitModule, _name, _delegate(_name))

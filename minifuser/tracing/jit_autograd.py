@@ -1,53 +1,118 @@
-"""Runs a forward and a backward graph through one lean `autograd.Function`.
+"""Dynamo's graph to a function that runs both passes through one lean `autograd.Function`.
 
 AOTAutograd's own wrapper costs more host time than a small kernel takes. It is kept for the traces that need
 it: those that return views of their inputs, or write to an input that has a history.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._C import _DisableAutocast, _is_any_autocast_enabled
+from torch._C import _DisableAutocast, _has_storage, _is_any_autocast_enabled
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from minifuser.errors import FusionError
+from minifuser.runtime.emulator import is_emulating
 from minifuser.runtime.lean_autograd import lean_apply
+from minifuser.tracing.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
+from minifuser.tracing.autograd import aot_options, tracing_aten
+from minifuser.tracing.guards import guard_equal_numbers, guard_memory, held_tensors
+from minifuser.tracing.jit_replay import Replay
 from minifuser.tracing.nodes import dim_order, is_view, traced
-from minifuser.tracing.program import Plan
-
-Runner: TypeAlias = Callable[[list[Any]], Any]
+from minifuser.tracing.program import Plan, generate, plan_graph
 
 
-@dataclass(frozen=True)
-class CompiledGraph:
-    module: GraphModule
-    plan: Plan
-    run: Runner
+def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The Dynamo backend of `jit`."""
+    guard_equal_numbers()
+    graphs = _Graphs(is_emulating())
+    with (
+        tracing_aten(),
+        passing_absent_gradients(),
+        # As in eager, the backward pass is outside autocast.
+        config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),
+        # Floats that come from sizes stay Python numbers.
+        mock.patch.object(graph_compile, "tensorify_python_scalars"),
+    ):
+        stand_ins = [_stand_in(x) if isinstance(x, Tensor) else x for x in inputs]
+        general = aot_module_simplified(module, stand_ins, **aot_options(graphs.compile, graphs.on_cpu))
+    direct = _direct_runner(graphs, module, TracingContext.get().fw_metadata)
+    return guard_memory(direct or general, module, inputs, traced_apart=True)
 
-    @property
-    def results(self) -> Sequence[Any]:
-        found: Any = self.module.graph.output_node().args[0]
-        return list(found)
 
-    def runner(self) -> Runner:
-        """Autocast's casts are in the graph already."""
-        run = self.run
+def _stand_in(x: Tensor) -> Tensor:
+    """A fake tensor that shares memory with no other, and has no history."""
+    context = TracingContext.get()
+    mode: Any = context.fake_mode
+    symbols = context.tensor_to_context.get(x)
+    like = mode.from_tensor(
+        x, static_shapes=symbols is None, symbolic_context=symbols, source=symbols and symbols.tensor_source
+    )
+    with mode, enable_python_dispatcher():
+        fake = torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device=x.device)
+        torch._C._set_conj(fake, x.is_conj())
+        torch._C._set_neg(fake, x.is_neg())
+        fake.requires_grad_(x.requires_grad)
+        if x.requires_grad and not x.is_leaf:  # it may be written in place
+            with torch.enable_grad():
+                fake = torch._C._functions.DelayedError("a traced input has no history", 1)(fake)
+    return fake
+
+
+class _Graphs:
+    """What AOTAutograd has made of one of Dynamo's graphs, by "inference", "forward" and "backward"."""
+
+    def __init__(self, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu
+        self.modules: dict[str, GraphModule] = {}
+        self.plans: dict[str, Plan] = {}
+        self.runners: dict[str, Any] = {}
+
+    def compile(self, kind: str, module: GraphModule) -> Runner:
+        self.modules[kind] = module
+        if kind != "backward":
+            run: Runner = self.runners.setdefault(kind, self._runner(kind, module))
+            return run
+        backward = self.runners[kind] = Backward(module, functools.partial(self._runner, kind))
+
+        def unbatched(arguments: list[Any]) -> Any:
+            if not all(_has_storage(x) for x in arguments if isinstance(x, Tensor)):
+                raise FusionError(
+                    "jit: batched gradients run the traced ops again in PyTorch, which is not possible for a "
+                    "function that returns a view, or writes to a tensor"
+                )
+            return backward(arguments)
+
+        unbatched._boxed_call = True  # type: ignore[attr-defined]
+        return unbatched
+
+    def _runner(self, kind: str, module: GraphModule) -> Runner:
+        plan = plan_graph(module, self.on_cpu)
+        self.plans.setdefault(kind, plan)
+        run = generate(module, plan)
 
         def without_autocast(arguments: list[Any]) -> Any:
+            """Autocast's casts are in the graph already."""
             if not _is_any_autocast_enabled():
                 return run(arguments)
             with _DisableAutocast():
                 return run(arguments)
 
-        return without_autocast if self.plan.fallbacks else run
+        without_autocast._boxed_call = True  # type: ignore[attr-defined]
+        return without_autocast if plan.fallbacks else run
 
 
-def direct_runner(graphs: Mapping[str, CompiledGraph], metadata: Any, replay: Runner) -> Runner | None:
-    """From the input tensors to the outputs; None if that takes AOTAutograd's wrapper."""
+def _direct_runner(graphs: _Graphs, module: GraphModule, metadata: Any) -> Callable[..., Any] | None:
+    """From the inputs to the outputs; None if that takes AOTAutograd's wrapper."""
     fresh = (OutputType.non_alias, OutputType.unsafe_view_alias)
     if (
         any(info.output_type not in fresh for info in metadata.output_info)
@@ -55,22 +120,28 @@ def direct_runner(graphs: Mapping[str, CompiledGraph], metadata: Any, replay: Ru
         or metadata.tokens
         or metadata.grad_enabled_mutation is not None
         or getattr(metadata, "num_graphsafe_rng_states", 0)
+        or held_tensors(module)
     ):
         return None
-    if "inference" in graphs:
-        return _without_grad(graphs["inference"].runner())
-    passes = _Passes(graphs["forward"], graphs["backward"], metadata, replay)
-    if len(passes.differentiable) != len(passes.gradient_orders):
+    if "inference" in graphs.runners:
+        return _without_grad(graphs.runners["inference"])
+    if any(not issubclass(info.raw_type, Tensor) for info in metadata.output_info):
         return None
-    return lambda tensors: _apply(passes, *tensors)
+    passes = _Passes(graphs, module, metadata)
+    if len(passes.differentiable) != len(passes.orders):
+        return None
+    return functools.partial(_apply, passes)
 
 
-def _without_grad(run: Runner) -> Runner:
-    def call(tensors: list[Any]) -> Any:
+def _without_grad(run: Runner) -> Callable[..., Any]:
+    def call(*inputs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return run(tensors)
-        with torch.no_grad():
-            return run(tensors)
+            return run([*inputs])
+        torch._C._set_grad_enabled(False)
+        try:
+            return run([*inputs])
+        finally:
+            torch._C._set_grad_enabled(True)
 
     return call
 
@@ -79,51 +150,70 @@ class _Passes:
     """The forward graph returns the outputs, then saved tensors, then saved sizes. The backward graph takes
     the sizes, the tensors, then a gradient for each differentiable output."""
 
-    def __init__(
-        self, forward: CompiledGraph, backward: CompiledGraph, metadata: Any, replay: Runner
-    ) -> None:
-        self.forward, self.backward = forward.runner(), backward.runner()
+    def __init__(self, graphs: _Graphs, module: GraphModule, metadata: Any) -> None:
+        results: Any = graphs.modules["forward"].graph.output_node().args[0]
+        self.forward: Runner = graphs.runners["forward"]
+        self.backward: Backward = graphs.runners["backward"]
         self.outputs = len(metadata.output_info)
-        self.tensors = sum(isinstance(traced(node), Tensor) for node in forward.results)
-        self.views = [position for position, node in enumerate(forward.results) if is_view(node)]
+        self.tensors = sum(isinstance(traced(node), Tensor) for node in results)
+        self.sizes = len(results) - self.tensors
+        self.views = [position for position, node in enumerate(results) if is_view(node)]
         self.differentiable = [position for position, x in enumerate(metadata.output_info) if x.requires_grad]
         self.constant = sorted(set(range(self.outputs)) - set(self.differentiable))
         # Fusions take any strides, such as the zeros from a sum. PyTorch's ops were traced for certain ones.
-        torch_ops = [step for step in backward.plan.steps if isinstance(step, Node) and step.op != "output"]
+        steps = graphs.plans["backward"].steps
+        torch_ops = [step for step in steps if isinstance(step, Node) and step.op != "output"]
         read_by_torch = {operand for step in torch_ops for operand in step.all_input_nodes}
-        gradients = backward.module.graph.find_nodes(op="placeholder")[len(forward.results) - self.outputs :]
-        self.gradient_orders = [
-            dim_order(traced(node)) if node in read_by_torch else None for node in gradients
+        gradients = graphs.modules["backward"].graph.find_nodes(op="placeholder")[
+            len(results) - self.outputs :
         ]
-        tags = {tag for node in forward.module.graph.nodes for tag in getattr(node.target, "tags", ())}
-        is_random = torch.Tag.nondeterministic_seeded in tags or any(
-            "rng" in x.op for x in forward.plan.fallbacks
-        )
-        self.replay = None if is_random or any(x.mutates_data for x in metadata.input_info) else replay
+        self.orders = [dim_order(traced(node)) for node in gradients]
+        self.gradient_orders = [
+            (position, order if node in read_by_torch else None)
+            for position, node, order in zip(self.differentiable, gradients, self.orders, strict=False)
+        ]
+        self.replay = Replay(module, graphs.modules["forward"], metadata)
+        # The inputs that a replay needs.
+        inputs = graphs.modules["forward"].graph.find_nodes(op="placeholder")
+        self.numbers = [position for position, x in enumerate(inputs) if not isinstance(traced(x), Tensor)]
+        self.kept = [position for position in range(len(inputs)) if position not in self.numbers]
+        if self.replay.obstacle:
+            self.numbers = self.kept = []
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = list(passes.forward(list(tensors)))
+    def forward(ctx: Any, passes: _Passes, *inputs: Any) -> tuple[Tensor, ...]:
+        results = [*passes.forward([*inputs])]
         for position in passes.views:  # a saved view of an output would be a reference cycle
             results[position] = results[position].detach()
-        ctx.passes, ctx.sizes = passes, results[passes.tensors :]
-        ctx.save_for_backward(*results[passes.outputs : passes.tensors], *(tensors if passes.replay else ()))
+        saved = results[passes.outputs : passes.tensors]
+        for position in passes.kept:
+            saved.append(inputs[position])
+        sizes = results[passes.tensors :]
+        for position in passes.numbers:
+            sizes.append(inputs[position])
+        ctx.passes, ctx.sizes = passes, sizes
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
         if passes.constant:
             ctx.mark_non_differentiable(*[results[position] for position in passes.constant])
         return tuple(results[: passes.outputs])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        passes, saved = ctx.passes, ctx.saved_tensors
-        count = passes.tensors - passes.outputs
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        passes = ctx.passes
+        arguments = ctx.sizes[: passes.sizes]
+        saved = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, *_differentiable_backward(passes, saved[count:], gradients)
-        arguments = [*ctx.sizes, *saved[:count]]
-        for position, order in zip(passes.differentiable, passes.gradient_orders, strict=True):
-            arguments.append(gradients[position] if order is None else _in_order(gradients[position], order))
-        return None, *passes.backward(arguments)
+            return None, *_replayed(ctx, saved, gradients)
+        arguments += saved[: passes.tensors - passes.outputs]
+        for position, order in passes.gradient_orders:
+            gradient = gradients[position]
+            if gradient is None or not _has_storage(gradient):
+                return None, *_unusual_backward(ctx, saved, gradients)
+            arguments.append(gradient if order is None else _in_order(gradient, order))
+        return None, *passes.backward.with_all(arguments)
 
 
 _apply = lean_apply(_Fused)
@@ -135,23 +225,21 @@ def _in_order(x: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
-def _differentiable_backward(
-    passes: _Passes, inputs: Sequence[Tensor], gradients: Sequence[Tensor]
-) -> list[Tensor | None]:
-    if passes.replay is None:
-        raise FusionError(
-            "jit: create_graph=True runs the function again in PyTorch, which is not possible for one that "
-            "draws random numbers or writes to a tensor"
-        )
-    inputs = [x.view_as(x) for x in inputs]  # so that one input's history does not count towards another
-    outputs = passes.replay(inputs)
-    found = iter(
-        torch.autograd.grad(
-            [outputs[position] for position in passes.differentiable],
-            [x for x in inputs if x.requires_grad],
-            [gradients[position] for position in passes.differentiable],
-            create_graph=True,
-            allow_unused=True,
-        )
-    )
-    return [next(found) if x.requires_grad else None for x in inputs]
+def _unusual_backward(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Any]) -> Any:
+    """Some gradients are absent, or batched by `vmap`."""
+    passes = ctx.passes
+    if not all(x is None or _has_storage(x) for x in gradients):
+        return _replayed(ctx, saved, gradients)
+    arguments = [*ctx.sizes[: passes.sizes], *saved[: passes.tensors - passes.outputs]]
+    marked = mark_absent(ctx, gradients)
+    for position, order in zip(passes.differentiable, passes.orders, strict=True):
+        x = marked[position]
+        arguments.append(_in_order(x, order) if isinstance(x, Tensor) else x)
+    return passes.backward(arguments)
+
+
+def _replayed(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Any]) -> Any:
+    passes = ctx.passes
+    inputs = dict(zip(passes.kept, saved[passes.tensors - passes.outputs :], strict=True))
+    inputs |= zip(passes.numbers, ctx.sizes[passes.sizes :], strict=True)
+    return passes.replay.gradients([inputs[position] for position in sorted(inputs)], gradients)

@@ -1,269 +1,254 @@
-"""One trace of a `jit` function, and the sizes and strides that it serves."""
+"""Dynamo's traces of a `jit` function: guards on all that one read, and code that repeats all that it did.
 
+A trace is called directly, without Dynamo's frame hook or its cache, which is faster and keeps it private.
+"""
+
+import builtins
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import LocalSource
-from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
-from torch._functorch import config
-from torch._functorch._aot_autograd import graph_compile
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext, tracing
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config, convert_frame, exc, pgo
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.source import TensorPropertySource
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.utils import CleanupManager
+from torch._dynamo.variables import builder
+from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from minifuser.errors import FusionError, GraphError
-from minifuser.runtime.emulator import is_emulating
-from minifuser.tracing.autograd import aot_options
-from minifuser.tracing.jit_autograd import CompiledGraph, direct_runner
-from minifuser.tracing.jit_call import JitCall, autocast_state
-from minifuser.tracing.program import generate, plan_graph
+from minifuser.tracing.jit_autograd import compile_graph
+from minifuser.tracing.jit_python import Reader
 
+MAX_PIECE_TRACES = 32
+
+_SETTINGS = {
+    "specialize_float": True,
+    "specialize_int": False,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "allow_rnn": True,
+    "rewrite_assert_with_torch_assert": False,
+    "record_runtime_overhead": False,
+    "suppress_errors": False,
+    "error_on_recompile": False,
+    "fail_on_recompile_limit_hit": False,
+    "recompile_limit": MAX_PIECE_TRACES,
+    "accumulated_recompile_limit": MAX_PIECE_TRACES,
+    # By default, Dynamo takes these things to stay as they are.
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+}
+# What launches kernels. The frame hook meets it when a function runs a backward pass, or calls a fusion.
+_NEVER_TRACED = ("minifuser.runtime", "minifuser.tracing.jit_autograd", "minifuser.tracing.absent_gradients")
 _DATA_DEPENDENT = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
     symbolic_shapes.GuardOnDataDependentSymNode,
 )
+_DATA_DEPENDENT_BREAKS = (
+    "data-dependent",
+    "data dependent",
+    "dynamic shape operator",
+    "tensor.item()",
+    "tolist",
+)
+_stock_guard_hooks = GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS
 
 
-@dataclass(frozen=True)
-class _Slot:
-    """Stands for one of a list of tensors."""
+class Untraceable(Exception):
+    """Dynamo made no single graph. `has_pieces` if it may still trace what is around the cause."""
 
-    position: int
-
-
-def _fill(template: Any, tensors: Sequence[Tensor]) -> Any:
-    return pytree.tree_map_only(_Slot, lambda slot: tensors[slot.position], template)
+    def __init__(self, cause: str, has_pieces: bool) -> None:
+        super().__init__(cause)
+        self.has_pieces = has_pieces
 
 
-class _Substitution(TorchFunctionMode):
-    """Replaces each tensor that an op is passed."""
-
-    def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._replace = replace
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(Tensor, self._replace, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-class _FlatFunction(torch.nn.Module):
-    """The user's function, from a list of tensors to a list of tensors."""
-
-    def __init__(self, function: Callable[..., Any], call: JitCall, args: Any, kwargs: Any) -> None:
-        super().__init__()
-        self.function = function
-        self.arguments = pytree.tree_map_only(Tensor, lambda x: _Slot(call.positions[id(x)]), (args, kwargs))
-        self.states = [module.__dict__ for module in call.modules]
-        self.slots = [
-            (state[table], name, call.positions[id(value)])
-            for state in self.states
-            for table in ("_parameters", "_buffers")
-            for name, value in state[table].items()
-            if value is not None
-        ]
-        self.captured: dict[int, Tensor] = {}  # by id: what it reads beside its arguments and modules
-        self.changed_attributes: set[str] = set()
-        self.result: Any = None
-
-    def forward(self, *tensors: Tensor) -> list[Tensor]:
-        stand_ins = dict(zip(self.captured, tensors[len(tensors) - len(self.captured) :], strict=True))
-        return self.run(tensors, lambda x: stand_ins.get(id(x), x))
-
-    def run(self, tensors: Sequence[Tensor], replace: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        args, kwargs = _fill(self.arguments, tensors)
-        with self._modules_holding(tensors), _Substitution(replace):
-            result = self.function(*args, **kwargs)
-        outputs: list[Tensor] = []
-
-        def to_template(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                outputs.append(replace(leaf))
-                return _Slot(len(outputs) - 1)
-            if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
-                return leaf.node.pytype(leaf)
-            if hasattr(leaf, "__dict__") and not callable(leaf):
-                raise GraphError(
-                    f"jit: expected results in tuples, lists or dicts, got a {type(leaf).__name__}"
-                )
-            return leaf
-
-        self.result = pytree.tree_map(to_template, result)
-        return outputs
-
-    @contextlib.contextmanager
-    def _modules_holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        tables = [
-            *self.states,
-            *(state[name] for state in self.states for name in ("_parameters", "_buffers")),
-        ]
-        originals = [dict(table) for table in tables]
-        for table, name, position in self.slots:
-            table[name] = tensors[position]
-        given, assigned = [dict(table) for table in tables], []
-        try:
-            yield
-        finally:
-            for table, before, original in zip(tables, given, originals, strict=True):
-                for name, value in list(table.items()):
-                    if value is not before.get(name):
-                        self.changed_attributes.add(name)
-                        assigned += [name] * isinstance(value, Tensor)
-                    if isinstance(value, Tensor) and name in original:
-                        table[name] = original[name]
-                    elif isinstance(value, Tensor):
-                        del table[name]
-        if assigned:
-            raise GraphError(
-                f"jit: the function assigns a tensor to the attribute {assigned[0]!r}, which a trace cannot "
-                "repeat. Update a buffer in place, or use torch.compile."
-            )
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
 
 
 class Trace:
-    def __init__(
-        self, function: Callable[..., Any], call: JitCall, args: Any, kwargs: Any, related: Sequence["Trace"]
-    ) -> None:
-        """`related` are the earlier traces for the same kind of call."""
-        self._flat = flat = _FlatFunction(function, call, args, kwargs)
-        self._shapes = [x.shape for x in call.tensors]
-        self._autocast = autocast_state()
-        self._shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self._mode = fake_tensor.FakeTensorMode(shape_env=self._shape_env)
-        # A batch size is symbolic from the start, and any other size once it has been seen to vary.
-        symbolic = {(position, 0) for position in range(len(call.tensors))}
-        symbolic -= {(position, 0) for _, _, position in flat.slots}
-        for trace in related:
-            for position, shapes in enumerate(zip(trace._shapes, self._shapes, strict=True)):
-                symbolic |= {
-                    (position, dim) for dim, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b
-                }
-        has_grad = torch.is_grad_enabled()
-        fakes: list[Any]
-        try:
-            with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
-                fakes = [self._fake(x, position, symbolic) for position, x in enumerate(call.tensors)]
-                self._find_captured(call.tensors)
-                self._captured = list(flat.captured.values())
-                self._compile([*fakes, *map(self._fake, self._captured)])
-        except _DATA_DEPENDENT as error:
-            raise GraphError(
-                f"jit: the function's control flow, or a size, depends on the values in a tensor ({error}). "
-                "Use torch.where, or torch.compile."
-            ) from error
-        finally:
-            torch.clear_autocast_cache()  # it may hold casts of fake tensors
-        self._guards = self._shape_env.produce_guards_expression(fakes, ignore_static=False)
-        self._attributes = self._plain_attributes()
-        self._result = flat.result
-        self.changed_attributes = flat.changed_attributes
+    """`accepts` takes a dict of `_call`'s arguments, and `run` takes those arguments."""
 
-    def _fake(self, x: Tensor, position: int = -1, symbolic: Any = ()) -> Tensor:
-        """It shares memory with no other, and has no history."""
-        sizes: Sequence[Any] = x.shape
-        strides: Sequence[Any] = x.stride()
-        dims = [
-            DimDynamic.DYNAMIC if (position, dim) in symbolic else DimDynamic.STATIC for dim in range(x.ndim)
-        ]
-        if DimDynamic.DYNAMIC in dims:
-            sizes, strides, _ = self._shape_env.create_symbolic_sizes_strides_storage_offset(
-                _layout_of(x), LocalSource(f"t{position}"), symbolic_context=StatelessSymbolicContext(dims)
-            )
-        with self._mode, enable_python_dispatcher():
-            fake = torch.empty_strided(sizes, strides, dtype=x.dtype, device=x.device)
-            fake.requires_grad_(x.requires_grad)
-            if x.requires_grad and not x.is_leaf:  # it may be written in place
-                with torch.enable_grad():
-                    fake = torch._C._functions.DelayedError("a traced input has no history", 1)(fake)
-        return fake
+    def __init__(self, code: types.CodeType, guards: Any, scope: dict[str, Any], pinned: list[Any]) -> None:
+        for name, value in scope.items():
+            if name.startswith("__compiled_fn"):  # it is wrapped, to be hidden from the frame hook
+                scope[name] = value._torchdynamo_orig_callable
+        CleanupManager.instance[code].clear()  # `__del__` does that work
+        self.accepts: Callable[[dict[str, Any]], bool] = guards.root.check
+        self.run = types.FunctionType(code, scope)
+        self._guards, self._scope, self._pinned = guards, scope, pinned
 
-    def _find_captured(self, tensors: Sequence[Tensor]) -> None:
-        stand_ins: dict[int, Tensor] = {}
+    def refusal(self, call: dict[str, Any]) -> str:
+        """The guard that `call` fails."""
+        failed = self._guards.check_verbose(call).verbose_code_parts
+        return "; ".join(part.partition("  #")[0].strip() for part in failed[:1])
 
-        def capture(x: Tensor) -> Tensor:
-            if isinstance(x, fake_tensor.FakeTensor):
-                return x
-            if id(x) not in stand_ins:
-                if x.requires_grad and torch.is_grad_enabled() != has_grad:
-                    raise GraphError(
-                        "jit: an autograd.Function or a no_grad block reads a tensor that requires grad, and "
-                        "that belongs to no argument or module. Pass it as an argument."
-                    )
-                self._flat.captured[id(x)], stand_ins[id(x)] = x, self._fake(x)
-            return stand_ins[id(x)]
+    def __del__(self) -> None:
+        self._scope.clear()  # the guards hold it from C++, where the garbage collector finds no cycle
 
-        has_grad, fakes = torch.is_grad_enabled(), [self._fake(x) for x in tensors]
-        with self._mode, _disable_saved_tensors_hooks_during_tracing():
-            self._flat.run(fakes, capture)
-        torch.clear_autocast_cache()
 
-    def _compile(self, fakes: list[Tensor]) -> None:
-        on_cpu, graphs = is_emulating(), dict[str, CompiledGraph]()
+class Tracer:
+    """Makes the traces of one function, and remembers which sizes and integers have varied."""
 
-        def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-            graphs[kind] = CompiledGraph(graph, plan := plan_graph(graph, on_cpu), generate(graph, plan))
-            return graphs[kind].run
+    def __init__(self) -> None:
+        self.reader = Reader()
+        self._integers: Any = collections.defaultdict(pgo.CodeState)
+        self._sizes: dict[tuple[str, int], tuple[Any, ...]] = {}
 
-        context = TracingContext(self._mode)
+    def trace(self, call: dict[str, Any]) -> Trace:
+        with convert_frame.compile_lock:
+            while True:
+                try:
+                    return self._trace(call)
+                except Exception as error:
+                    if not self.reader.prepare_retry():
+                        raise _explained(error) from error
+
+    def _trace(self, call: dict[str, Any]) -> Trace:
+        scope = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch}
+        frame: Any = types.SimpleNamespace(
+            f_code=_call.__code__, f_globals=scope, f_locals=dict(call), f_builtins=vars(builtins), closure=()
+        )
+        pinned: list[Any] = []
+
+        def pin(_manager: Any, value: Any, _name: str) -> int:
+            """An object that is guarded by its id must not die, and leave the id to another."""
+            pinned.append(value)
+            return id(value)
+
+        def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+            _refuse_data_dependence(module)
+            self.reader.check_deferred_calls()
+            return compile_graph(module, inputs)
+
         with (
-            tracing(context),
-            # As in eager, the backward pass is outside autocast.
-            config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),
-            # That pass is for Dynamo's graphs. Here floats that come from sizes stay Python numbers.
-            mock.patch.object(graph_compile, "tensorify_python_scalars"),
+            _tracing(self.reader),
+            mock.patch.object(convert_frame, "has_tensor_in_frame", lambda _: True),
+            mock.patch.object(TensorPropertySource, "reconstruct", _read_size),
+            mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _guard_traced_hooks),
+            mock.patch.object(CheckFunctionManager, "id_ref", pin),
+            mock.patch.object(pgo, "_CODE_STATE", self._integers),
+            mock.patch.object(builder, "record_automatic_dynamic", self._symbolic_sizes),
         ):
-            general = aot_module_simplified(
-                cast(Any, self._flat), fakes, **aot_options(compile_graph, on_cpu)
-            )
-        metadata: Any = context.fw_metadata
-        inputs = enumerate(metadata.input_info)
-        self.written = [position for position, info in inputs if info.mutates_data or info.mutates_metadata]
-        self._run = direct_runner(graphs, metadata, self._replay) or (lambda tensors: general(*tensors))
+            found = convert_frame.convert_frame_assert(backend)(frame, None, Hooks(), {}).guarded_code
+        if found is None:
+            raise exc.Unsupported("Dynamo skipped the call")
+        return Trace(found.code, found.guard_manager, scope, pinned)
 
-    def _plain_attributes(self) -> list[Any]:
-        return [
-            (name, value)
-            for state in self._flat.states
-            for name, value in state.items()
-            if isinstance(value, int | float | str) and name not in self._flat.changed_attributes
-        ]
+    def _symbolic_sizes(self, _translator: Any, name: str, x: torch.Tensor) -> pgo.FrameStateSizeEntry:
+        """An argument's batch size is symbolic from the start, and any other size once it has varied."""
+        sizes: list[Any] = list(x.shape)
+        if not name.endswith("._base"):
+            if sizes and name.startswith(("L['args']", "L['kwargs']")):
+                sizes[0] = pgo.auto_dynamic
+            earlier = self._sizes.get((name, x.ndim), sizes)
+            sizes = [a if a == b else pgo.auto_dynamic for a, b in zip(sizes, earlier, strict=True)]
+            self._sizes[name, x.ndim] = tuple(sizes)
+        return pgo.FrameStateSizeEntry.make_tensor(tuple(sizes), x.stride())
 
-    def _replay(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The function in PyTorch, for a backward pass that must itself be differentiable."""
-        if self._plain_attributes() != self._attributes:
-            raise FusionError("jit: a module's attributes changed between the forward and a double backward")
-        with contextlib.ExitStack() as stack:
-            for device, dtype in self._autocast:
-                stack.enter_context(torch.autocast(device, dtype))
-            return self._flat.forward(*tensors)
 
-    def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        layouts = list(map(_layout_of, tensors))
-        return not self._guards or bool(self._shape_env.evaluate_guards_expression(self._guards, layouts))
+def _read_size(source: Any, codegen: Any) -> None:
+    """Emits `x.size(i)` and the like without the slow wrapper that hides it from the frame hook."""
+    codegen(source.base)
+    codegen.load_method(source.prop.method_name())
+    if source.idx is not None:
+        codegen.append_output(codegen.create_load_const(source.idx))
+    codegen.call_method(int(source.idx is not None))
 
-    def writes_shared_memory(self, tensors: list[Tensor]) -> bool:
-        """The trace took its inputs to be apart."""
-        storages = [x.untyped_storage()._cdata for x in (*tensors, *self._captured)]
-        return len(set(storages)) < len(storages) and any(
-            storages.count(storages[i]) > 1 for i in self.written
+
+def _guard_traced_hooks(guards: Any, guard: Any) -> None:
+    """This guard is in Python. A trace with no saved-tensor hooks in its graphs is right under any."""
+    if saved_tensors_hooks_are_inlineable(top_saved_tensors_hooks()):
+        _stock_guard_hooks(guards, guard)
+
+
+@contextlib.contextmanager
+def _tracing(reader: Reader) -> Iterator[None]:
+    try:
+        with config.patch(_SETTINGS), reader.installed():
+            yield
+    finally:
+        torch.clear_autocast_cache()  # it may hold casts of fake tensors
+
+
+def _depends_on_data(cause: str) -> GraphError:
+    return GraphError(
+        f"jit: the function's control flow, or a size, depends on the values in a tensor ({cause}). "
+        "Use torch.where, or torch.compile."
+    )
+
+
+def _refuse_data_dependence(module: torch.fx.GraphModule) -> None:
+    for graph in (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            if node.meta.get("unbacked_bindings"):
+                raise _depends_on_data(getattr(node.target, "__name__", node.target))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+
+
+def _explained(error: Exception) -> Exception:
+    causes = list(_causes(error))
+    summary = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+    if stack := getattr(error, "real_stack", None):
+        summary += f", at {stack[-1].filename}:{stack[-1].lineno}"
+    kind = str(getattr(error, "gb_type", None) or str(error).partition("\n")[0]).lower()
+    if isinstance(inner := getattr(error, "inner_exception", None), FusionError):
+        return inner
+    if any(isinstance(x, _DATA_DEPENDENT) for x in causes) or any(x in kind for x in _DATA_DEPENDENT_BREAKS):
+        return _depends_on_data(summary)
+    is_break = isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+    return Untraceable(summary, is_break and "observed exception" not in kind)
+
+
+class _Pieces:
+    """Dynamo's frame hook, for calls with graph breaks. Their traces live with the code of each function that
+    they enter, as torch.compile's do."""
+
+    def __init__(self) -> None:
+        # Dynamo finds a frame's traces by this attribute of its hook.
+        self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(
+            convert_frame.convert_frame(compile_graph, Hooks()), Hooks()
         )
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
-        outputs = self._run(tensors + self._captured)
-        return outputs[0] if type(self._result) is _Slot else _fill(self._result, outputs)
+    def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
+        if frame.f_globals.get("__name__", "").startswith(_NEVER_TRACED):
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        with convert_frame.compile_lock, _tracing(Reader(in_pieces=True)):
+            try:
+                return self._torchdynamo_orig_backend(frame, *state)
+            except Exception as error:
+                if isinstance(inner := getattr(error, "inner_exception", None), FusionError):
+                    raise inner from None
+                # PyTorch runs the frame, and raises the error if it is the user's.
+                return ConvertFrameReturn(apply_to_code=not isinstance(error, exc.TorchRuntimeError))
 
 
-def _layout_of(x: Tensor) -> Tensor:
-    """Its sizes and strides, but not its offset."""
-    return torch.empty_strided(x.shape, x.stride(), device="meta")
+_pieces: Any = _Pieces()
+
+
+def run_in_pieces(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    prior = set_eval_frame(_pieces)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_eval_frame(prior)

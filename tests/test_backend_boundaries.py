@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import minifuser as mf
 from tests.support import DEVICE
-from tests.tracing_support import check_compiled, lenient, strict, tracers, values
+from tests.tracing_support import check_compiled, counted, lenient, strict, tracers, values
 
 
 @tracers
@@ -100,6 +100,73 @@ def test_a_resize_and_its_gradient_run_whole(mode, shape, dynamic):
     report = mf.explain(function, x)
     assert not report.groups
     assert [each.op.endswith("backward") for each in report.fallbacks] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("function", "left_to_pytorch"),
+    [(lambda x: (x.prod(1), x[0].prod()), 0), (lambda x: x.cumprod(1), 2)],
+    ids=["prod", "cumprod"],
+)
+def test_the_gradient_of_a_product_takes_no_more_scans_than_eagers(function, left_to_pytorch):
+    x = values(4, 6)
+    x[1, 2] = x[2, 0] = x[2, 4] = 0
+    with counted() as growth:
+        check_compiled(strict(function), function, [x.requires_grad_()], largest_term=8)
+    assert growth.fallbacks == left_to_pytorch
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_a_cumulative_product_can_be_captured():
+    compiled, stream, graph = strict(lambda x: x.cumprod(1)), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        x = values(4, 6, grad=True)
+        expected = torch.autograd.grad(compiled(x).sum(), x)
+    with torch.cuda.graph(graph, stream=stream):
+        found = torch.autograd.grad(compiled(x).sum(), x)
+    graph.replay()
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_stack_has_eagers_strides_and_a_large_one_of_many_pieces_is_pytorchs(monkeypatch):
+    def function(x):
+        return torch.stack([x * n for n in range(7)])
+
+    x = values(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    for launch_bytes, fallbacks in [(1 << 20, 0), (0, 1)]:
+        monkeypatch.setattr("minifuser.tracing.nodes.LAUNCH_BYTES", launch_bytes)
+        with counted() as growth:
+            torch.testing.assert_close(strict(function)(x), function(x), check_stride=True)
+        assert growth.fallbacks == fallbacks
+
+
+def test_the_gradient_of_indexing():
+    def function(x, rows):
+        return x[rows, rows.flip(0)]
+
+    check_compiled(
+        strict(function), function, [values(4, 4, grad=True), torch.tensor([1, -1, 1], device=DEVICE)]
+    )
+
+
+def test_inputs_that_come_to_overlap():
+    compiled, x = strict(lambda x, y: x.add_(10) + y), torch.ones(3, device=DEVICE)
+    assert compiled(x[:2].clone(), x[1:].clone()).tolist() == [12, 12]
+    assert compiled(x[:2], x[1:]).tolist() == [22, 12]
+
+
+def test_a_zero_of_the_other_sign_is_another_argument():
+    compiled, x = strict(lambda x, scale: (x * scale).signbit()), torch.ones(1, device=DEVICE)
+    assert [compiled(x, scale).item() for scale in (0.0, -0.0, 0.0)] == [False, True, False]
+
+
+def test_the_chunks_of_an_updated_slice_whose_size_varies():
+    def function(x):
+        return x.mul_(2).chunk(2)
+
+    compiled = strict(function)
+    for size in (8, 12, 16):
+        ours, theirs = values(size), values(size)
+        torch.testing.assert_close([compiled(ours[4:]), ours], [function(theirs[4:]), theirs])
 
 
 def test_flex_attention_is_not_silently_unfused():

@@ -40,6 +40,7 @@ WRITES = {
     "each layer": lambda cache, at, new: [
         cache[n].index_copy_(1, at, new[n] + cache[0, :, :2]) for n in (0, 1)
     ],
+    "diagonal": lambda cache, at, new: cache[1, 1].fill_diagonal_(3),
     "custom op": lambda cache, at, new: store(cache, at, new),
     "custom op on a layer": lambda cache, at, new: new + store(cache[1], at, new[0]),
 }
@@ -101,6 +102,31 @@ def test_a_cache_that_is_part_of_a_larger_tensor(trace):
         f(x[1, :, 8:], at, new[0]) for f, (x, at, new) in [(trace(function), ours), (function, theirs)]
     )
     torch.testing.assert_close([found, ours], [expected, theirs])
+
+
+def test_one_trace_serves_each_layer_of_a_cache():
+    def function(layer, at, new):
+        store(layer[1], at, new)
+        return layer.sum()
+
+    compiled, ours, theirs = lenient(function), decoding_inputs(), decoding_inputs()
+    for layer in (1, 0):
+        found, expected = (
+            f(x[layer], at, new[0, 0]) for f, (x, at, new) in [(compiled, ours), (function, theirs)]
+        )
+        torch.testing.assert_close([found, ours], [expected, theirs])
+
+
+def test_ops_that_do_not_fuse_update_in_place_too():
+    def function(x, z):
+        z[:, 1:3].mul_(2j)
+        z[:, 0] = z[:, 3] * 2
+        return x.cumsum_(1)
+
+    inputs = [values(4, 8), values(4, 8, dtype=torch.complex64)]
+    with counted() as growth:
+        check_with_inputs(lenient(function), function, inputs)
+    assert (growth.launches, growth.fallbacks) == (0, 4)
 
 
 def old_values_are_read_later(cache, at, new):
@@ -180,7 +206,7 @@ def test_a_small_update_of_a_large_product(monkeypatch):
         product[:, 0] = -1
         return product @ weight
 
-    monkeypatch.setattr(in_place, "MIN_SPARED_BYTES", 0)
+    monkeypatch.setattr(in_place, "LAUNCH_BYTES", 0)
     inputs = [values(8, 16), values(16, 16, seed=1)]
     check_with_inputs(strict(function), function, inputs)
     assert written_bytes(function, *inputs) == 8 * 4

@@ -90,6 +90,22 @@ def test_a_checkpoint_inside_gives_the_gradient_its_draw(name, fallbacks):
     assert growth.fallbacks == fallbacks
 
 
+def test_numbers_are_drawn_in_the_order_of_memory():
+    compiled, x = strict(torch.rand_like), torch.ones(2, 8, 4, 4, device=DEVICE)
+    results = []
+    for each in (x.permute(0, 2, 3, 1).contiguous(), x.contiguous(memory_format=torch.channels_last)):
+        torch.manual_seed(0)
+        results.append(compiled(each))
+    assert torch.equal(results[0], results[1].permute(0, 2, 3, 1))
+
+
+def test_rrelu_draws_its_slopes():
+    x = ones()
+    y = strict(lambda x: functional.rrelu(-x, 0.2, 0.4, True))(x)
+    assert y.min() >= -0.4 and y.max() <= -0.2 and 0.04 < y.std() < 0.08
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 def test_layers_with_dropout_share_a_kernel():
     def function(x, weight):
         for _ in range(6):

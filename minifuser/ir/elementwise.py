@@ -108,4 +108,5 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "atanh": _libm("atanh", torch.atanh),
     "erf": _libm("erf", torch.erf),
     "erfc": _libm("erfc", torch.erfc),
+    "erfinv": _libm("erfinv", torch.erfinv),
 }

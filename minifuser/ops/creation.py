@@ -10,11 +10,11 @@ from minifuser.errors import GraphError
 from minifuser.ir import dtypes, primitives
 from minifuser.ir.primitives import SizeLike, as_size, convert
 from minifuser.ir.sizes import Shape, Size
-from minifuser.ir.value import Operand, Value, as_value, result_type
+from minifuser.ir.value import Operand, Value, apply, as_value, result_type
 from minifuser.ops.arguments import as_shape, floating, scalar, tensor, widen, with_shape
-from minifuser.ops.pointwise import cos, log1p, reciprocal, sqrt, where
+from minifuser.ops.pointwise import reciprocal, where
 
-Draw: TypeAlias = Callable[[Shape], Value]  # new uniform numbers at each call
+Draw: TypeAlias = Callable[[Shape], Value]  # uniform numbers
 
 
 class DropoutResult(NamedTuple):
@@ -67,14 +67,13 @@ def rand_from(draw: Draw, shape: Sequence[SizeLike], dtype: torch.dtype | None) 
 
 
 def randn(shape: Sequence[SizeLike], dtype: torch.dtype | None = None) -> Value:
-    """Standard normal, by the Box-Muller transform in fp32."""
+    """Standard normal, from 24 random bits, so at most 5.42 from 0."""
     return randn_from(primitives.random, shape, dtype)
 
 
 def randn_from(draw: Draw, shape: Sequence[SizeLike], dtype: torch.dtype | None) -> Value:
-    sizes = as_shape(shape, "randn: shape")
-    radius = sqrt(-2 * log1p(-draw(sizes)))
-    return convert(radius * cos(2 * math.pi * draw(sizes)), _float_dtype(dtype, "randn"))
+    centred = (2 * draw(as_shape(shape, "randn: shape")) - 1) + 2.0**-24  # exact, and never -1, 0 or 1
+    return convert(math.sqrt(2) * apply("erfinv", centred), _float_dtype(dtype, "randn"))
 
 
 def dropout(x: Value, p: Operand = 0.5, training: bool = True) -> DropoutResult:

@@ -21,8 +21,13 @@ Compiler: TypeAlias = Callable[[str, GraphModule], Callable[[list[Any]], Any]]
 @contextlib.contextmanager
 def tracing_aten() -> Iterator[None]:
     """Open while AOTAutograd traces."""
-    # Under no_grad the tracer would drop a draw that only the backward pass reads, and renumber the rest.
-    with as_in_eager(), inductor_config.patch(fallback_random=True):
+    with (
+        as_in_eager(),
+        # Under no_grad the tracer would drop a draw that only the backward pass reads, and renumber the rest.
+        inductor_config.patch(fallback_random=True),
+        # A gradient mostly comes in its result's layout, and is copied if it was traced in another.
+        config.patch(guess_tangent_strides_as_outputs=True),
+    ):
         yield
 
 

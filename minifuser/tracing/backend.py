@@ -30,6 +30,7 @@ def backend(
 
     from minifuser.tracing import streams
     from minifuser.tracing.autograd import aot_options, donated_inputs, tracing_aten
+    from minifuser.tracing.guards import guard_equal_numbers, guard_memory
     from minifuser.tracing.program import generate, plan_graph
 
     if mode not in (None, "default"):
@@ -41,6 +42,7 @@ def backend(
         raise InputError(f"options: expected only 'strict', got {', '.join(map(repr, unknown))}")
     strict, on_cpu = bool(options and options["strict"]), is_emulating()
 
+    guard_equal_numbers()
     if streams.uses_streams(module):
         if strict:
             raise FusionError(f"strict mode is on, and every op would run in PyTorch: {streams.REASON}")
@@ -52,7 +54,8 @@ def backend(
         return generate(graph, plan_graph(graph, on_cpu, strict, donated))
 
     with tracing_aten():
-        return aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
+        compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
+    return guard_memory(compiled, module, example_inputs)
 
 
 def _register() -> None:

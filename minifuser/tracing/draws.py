@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from minifuser.tracing.edits import insert
 from minifuser.tracing.fallbacks import can_fuse, uses_gpu
-from minifuser.tracing.nodes import SEED, aten, is_draw, results
+from minifuser.tracing.nodes import SEED, aten, dim_order, has_known_layout, is_draw, results
 from minifuser.tracing.random_rules import SEEDED, WORDS_A_SEED
 
 
@@ -19,7 +19,8 @@ def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
     by_device: dict[torch.device, list[Node]] = {}
     for node in graph.nodes:
         is_skipped = skip_backward and node.meta.get("partitioner_tag") == "is_backward"
-        if node.target in SEEDED and not is_skipped and node.kwargs.get("generator") is None:
+        takes_a_seed = node.target in SEEDED and node.kwargs.get("generator") is None
+        if takes_a_seed and not is_skipped and has_known_layout(results(node)[0]):
             by_device.setdefault(results(node)[0].device, []).append(node)
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for device, draws in by_device.items():
@@ -29,7 +30,7 @@ def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
         for place, node in enumerate(draws):
             added.append(insert(start, aten.select.int, seeds, 0, place))
             op, args = node.target, node.args
-            node.target, node.args = SEEDED[op], (added[-1], *args)
+            node.target, node.args = SEEDED[op], (added[-1], dim_order(results(node)[0]), *args)
             if not can_fuse(node, on_cpu):
                 node.target, node.args = op, args
         for node in added:

@@ -3,6 +3,7 @@
 import operator
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -25,7 +26,7 @@ _BY_DESIGN = {
     "resizes with gradients": r"upsample",
     "scans": r"\.(log)?cum|scan$",
     "sorts": r"\.(sort|topk|kthvalue|(nan)?median|searchsorted)$",
-    "scatters": r"\.((as_strided_)?scatter|(_unsafe_)?index_(add|copy|fill|put|reduce)|put_?$)"
+    "scatters": r"\.((as_strided_)?scatter|(_unsafe)?_?index_(add|copy|fill|put|reduce)|put_?$)"
     r"|\.embedding_dense_backward",
     "foreach ops": r"\._foreach_|\._fused_(adam|sgd|adagrad)",
     "collectives": r"c10d|_dtensor",
@@ -33,6 +34,7 @@ _BY_DESIGN = {
 }
 # They compute no elements.
 _BOOKKEEPING = re.compile(r"\.((new_)?empty|sym_|_assert|_functional_assert|_local_scalar_dense)")
+MAX_FUSED_PIECES = 6  # of a large cat: a kernel tests every piece for each element
 FLEX_ATTENTION = "only Inductor has a kernel for it, and PyTorch builds the whole matrix of scores"
 
 
@@ -76,15 +78,22 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
             continue
         reason = _refuse(node, on_cpu and not has_gpu)
         name = op_name(node)
-        if reason is None and (node not in with_gaps or nodes.writes(node)):
-            fusable.add(node)
-        elif reason is None:
+        if reason is None and node in with_gaps and not nodes.writes(node):
             fallbacks[node] = Fallback(name, "its result has gaps in memory, which others can see", True)
+        elif reason is None and _joins_many(node):
+            fallbacks[node] = Fallback(name, "PyTorch joins many large pieces faster", True)
+        elif reason is None:
+            fusable.add(node)
         elif family := next((each for each, names in _BY_DESIGN.items() if re.search(names, name)), None):
             fallbacks[node] = Fallback(name, f"{family} are left to PyTorch by design", True)
         elif not (nodes.is_view(node) or _BOOKKEEPING.search(name) or (has_gpu and _is_host_scalar(node))):
             fallbacks[node] = Fallback(name, reason, False)
     return fusable, fallbacks
+
+
+def _joins_many(node: Node) -> bool:
+    pieces: Any = node.args[0] if node.target in (aten.cat.default, aten.stack.default) else ()
+    return len(pieces) > MAX_FUSED_PIECES and nodes.byte_count(node) >= nodes.LAUNCH_BYTES
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:

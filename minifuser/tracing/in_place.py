@@ -19,7 +19,9 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from minifuser.tracing.edits import fake_call, insert, insert_traced, replace, views_over
+from minifuser.tracing.fallbacks import is_fusable_tensor
 from minifuser.tracing.nodes import (
+    LAUNCH_BYTES,
     SAVED,
     aten,
     bases,
@@ -29,6 +31,7 @@ from minifuser.tracing.nodes import (
     is_view,
     op_name,
     reads_elements,
+    results,
     same_elements,
     static,
     tensor_bytes,
@@ -36,17 +39,14 @@ from minifuser.tracing.nodes import (
 )
 from minifuser.tracing.rules import find_rule
 
-MAX_FUSED_UPDATES = (
-    8  # of one tensor in a row; fused, each further one makes a kernel choose among more pieces
-)
-MIN_SPARED_BYTES = 8 << 20  # an update of its own costs a launch, which takes about as long as moving these
+MAX_FUSED_UPDATES = 8  # of one tensor in a row: each makes a kernel choose among more pieces
 
 _WINDOWS: dict[Any, OpOverload] = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.select_scatter.default: aten.select.int,
     aten.slice_scatter.default: aten.slice.Tensor,
 }
-# These would copy their first operand. Any other op goes in place only to save the copy into an input.
+# These would copy their first operand. Any other op goes in place only to save a copy back into its target.
 _PARTIAL_WRITES = re.compile(r"\.(_foreach_|(_unsafe_)?index_|(masked_)?scatter|put$)")
 _CUSTOM_UPDATE = torch.ops.higher_order.auto_functionalized_v2
 _CUSTOM_VIEWS = {
@@ -73,15 +73,20 @@ def update_targets(node: Node) -> list[Node]:
 
 def _in_place_form(node: Node) -> OpOverload | None:
     op = node.target
-    if not isinstance(op, OpOverload) or op.namespace != "aten" or op.is_view:
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or op.is_view or op is aten.copy.default:
         return None
-    if find_rule(op) and not _PARTIAL_WRITES.search(op_name(node)):
+    if _may_fuse(node) and not _PARTIAL_WRITES.search(op_name(node)):
         return None
-    twin = getattr(getattr(aten, op._opname.removeprefix("_unsafe_") + "_", None), op._overloadname, None)
+    name = op._opname.removeprefix("_unsafe_").removesuffix("_functional")
+    twin = getattr(getattr(aten, f"{name}_", None), op._overloadname, None)
     if twin is None or torch.Tag.inplace_view in twin.tags:
         return None
     names = [[argument.name for argument in each._schema.arguments] for each in (op, twin)]
     return twin if names[0] == names[1] else None
+
+
+def _may_fuse(node: Node) -> bool:
+    return bool(find_rule(node.target)) and all(is_fusable_tensor(x, on_cpu=True) for x in results(node))
 
 
 def _new_versions(node: Node) -> list[Node | None]:
@@ -95,6 +100,14 @@ def _new_versions(node: Node) -> list[Node | None]:
 
 def _window(node: Node) -> Any:
     return fake_call(node.graph, _WINDOWS[node.target], node.args[0], *node.args[2:], **node.kwargs)
+
+
+def _count_from_base(view: Node) -> None:
+    """Dynamo does not guard offsets, and a layer's cache is often a slice of the model's."""
+    base, offset = first_operand(view), view.args[3]
+    if isinstance(offset, int) and (traced_start := static(traced(base).storage_offset())) is not None:
+        start = insert_traced(view, traced_start, aten.sym_storage_offset.default, base)
+        view.update_arg(3, insert_traced(view, offset, operator.add, start, offset - traced_start))
 
 
 class _Rewriter:
@@ -150,6 +163,9 @@ class _Rewriter:
             if self._is_same_tensor(value, target, traced(target)):
                 node.replace_all_uses_with(target)
                 self.graph.erase_node(node)
+        for node in self.graph.find_nodes(op="call_function", target=aten.copy.default):
+            if not node.users:
+                self.graph.erase_node(node)
 
     def _memory(self, node: Node) -> Node:
         version = self.version[node]
@@ -179,25 +195,35 @@ class _Rewriter:
             window = self._first_like(added)
             for repeat in self.repeats.pop(window, []):
                 repeat.replace_all_uses_with(window)
-            insert_traced(node, layout, aten.copy_.default, window, node.args[1])
+            if value.target is aten.copy.default and not _may_fuse(value) and len(value.users) == 1:
+                source: Any = value.args[1]
+                value = value if self._memory(source) is self._memory(target) else source
+            insert_traced(node, layout, aten.copy_.default, window, value)
             self._move(node, first_operand(node))
 
     def _pays(self, target: Node, written_bytes: int) -> bool:
         """For an update that could fuse with its neighbours instead."""
         memory = self._memory(target)
-        if memory.op == "placeholder" or memory in self.written:
+        if (
+            memory.op == "placeholder"
+            or memory in self.written
+            or not is_fusable_tensor(traced(target), True)
+        ):
             return True
         if self.run_length[self.version[target]] > MAX_FUSED_UPDATES:
             return True
         producer = first_operand(memory) if memory.target is operator.getitem else memory
         spared = byte_count(target) - 2 * written_bytes
-        return not find_rule(producer.target) and spared >= max(MIN_SPARED_BYTES, 2 * written_bytes)
+        return not find_rule(producer.target) and spared >= max(LAUNCH_BYTES, 2 * written_bytes)
 
     def _call_in_place_form(self, node: Node, pairs: list[tuple[Node, Node | None]]) -> None:
         memories = {self._memory(target) for target, _ in pairs}
         if len(memories) < len(pairs) or not all(self._may_overwrite(node, *pair) for pair in pairs):
             return
-        if not _PARTIAL_WRITES.search(op_name(node)) and any(x.op != "placeholder" for x in memories):
+        is_copied_back = any(x.op == "placeholder" for x in memories) or any(
+            x.target in _WINDOWS for x in node.users
+        )
+        if not (is_copied_back or _PARTIAL_WRITES.search(op_name(node))):
             return
         # A list op may take an element twice, as in a square.
         others = [x for x in (*node.args[1:], *node.kwargs.values()) if len(pairs) == 1 or x != node.args[0]]
@@ -207,7 +233,10 @@ class _Rewriter:
             return
         if node.target in (aten.scatter.src, aten.scatter.value) and self._fuses_better(node):
             return
-        insert_traced(node, None, _in_place_form(node), *node.args, **node.kwargs)
+        if node.target is aten._unsafe_index_put.default:
+            insert_traced(node, None, aten._index_put_impl_.default, *node.args, **node.kwargs, unsafe=True)
+        else:
+            insert_traced(node, None, _in_place_form(node), *node.args, **node.kwargs)
         self._move_all(node, pairs)
 
     def _fuses_better(self, scatter: Node) -> bool:
@@ -236,7 +265,11 @@ class _Rewriter:
             if not isinstance(description, auto_functionalize.ViewInfo):
                 return description and list(map(view, description))
             position, *arguments = vars(description).values()
-            return insert(node, _CUSTOM_VIEWS[type(description)], pairs[position][0], *arguments)
+            base, make = pairs[position][0], _CUSTOM_VIEWS[type(description)]
+            found = insert(node, make, base, *arguments)
+            if make is aten.as_strided.default:
+                _count_from_base(found)
+            return found
 
         kwargs |= {name: view(description) for name, description in written.items()}
         returned = traced(node)[: -len(pairs)]

@@ -21,6 +21,8 @@ _UNDECLARED_VIEWS = (
 )
 _BUILTIN_NAMESPACES = ("aten", "prims", "minifuser")
 
+LAUNCH_BYTES = 8 << 20  # a further launch takes the device about as long as moving these
+
 # Keys of a node's `meta`.
 SAVED = "minifuser_saved"  # the forward pass saves this tensor, or a view of it
 SEED = "minifuser_seed"  # it draws or picks the seeds of random ops

@@ -48,6 +48,7 @@ def partition(
     seed_draws(joint.graph, on_cpu, skip_backward=True)
     _skip_round_trips(joint.graph)
     _simplify_saved_statistics(joint.graph)
+    _check_indices_once(joint.graph)
     _copy_updated_inputs(joint.graph)
     merge_duplicates(joint.graph)
     with (
@@ -85,6 +86,19 @@ def _simplify_saved_statistics(graph: Graph) -> None:
             source = node.args[position]
             if getattr(source, "target", None) is prims.convert_element_type.default:
                 node.update_arg(position, source.args[0])
+
+
+def _check_indices_once(graph: Graph) -> None:
+    """As in eager, the gradient of `x[indices]` trusts the indices. Checking takes two reductions for
+    each."""
+
+    def indexing(node: Node) -> str:
+        return str((traced(first_operand(node)).shape, node.args[1]))
+
+    checked = set(map(indexing, graph.find_nodes(op="call_function", target=aten.index.Tensor)))
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        if node.meta.get("partitioner_tag") == "is_backward" and indexing(node) in checked:
+            node.target = aten._unsafe_index_put.default
 
 
 def _copy_updated_inputs(graph: Graph) -> None:

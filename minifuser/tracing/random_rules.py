@@ -1,4 +1,6 @@
-"""The random ops that fuse. Each has a twin, `torch.ops.minifuser.<name>`, whose first argument is a seed."""
+"""The random ops that fuse. Each has a twin, `torch.ops.minifuser.<name>`, which first takes a seed and the
+order of its result's dims in memory. Numbers are counted in that order, since four neighbours share a
+draw."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +17,9 @@ from minifuser.ops.arguments import widen
 from minifuser.ops.creation import dropout_from, rand_from, randn_from
 from minifuser.tracing.nodes import aten
 
-WORDS_A_SEED = 2  # a normal number takes two uniform ones
+WORDS_A_SEED = 2  # one is used; with two, all seeds are aligned alike, and so layers share a launch plan
 
-# A rule first takes a function that gives uniform numbers of a shape, and new ones at each call.
+# A rule first takes a function that gives uniform numbers of a shape.
 _RULES: dict[OpOverload, Callable[..., Any]] = {
     aten.bernoulli.default: lambda draw, p: draw(p.shape) < widen(p),
     aten.bernoulli.p: lambda draw, x, p=0.5: draw(x.shape) < p,
@@ -32,24 +34,23 @@ _library = torch.library.Library("minifuser", "FRAGMENT")
 
 
 def _define_twin(op: OpOverload) -> OpOverload:
-    def in_pytorch(seed: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def in_pytorch(seed: Tensor, _order: list[int], *args: Any, **kwargs: Any) -> Any:
         """For `explain`, which launches no kernels."""
         with torch.random.fork_rng([seed.device] * seed.is_cuda):
             generator = torch.cuda.default_generators[seed.device.index] if seed.is_cuda else None
             (generator or torch.default_generator).manual_seed(int(seed[0]))
             return op(*args, **kwargs)
 
-    _library.define(str(op._schema).removeprefix("aten::").replace("(", "(Tensor seed, ", 1))
+    _library.define(str(op._schema).removeprefix("aten::").replace("(", "(Tensor seed, int[] order, ", 1))
     twin: OpOverload = getattr(getattr(torch.ops.minifuser, op._opname), op._overloadname)
     _library.impl(twin, in_pytorch, "CompositeExplicitAutograd")
     return twin
 
 
-def _with_seed(rule: Callable[..., Any], seed: Value, *args: Any, **kwargs: Any) -> Any:
-    words = iter(range(WORDS_A_SEED))
-
+def _with_seed(rule: Callable[..., Any], seed: Value, order: list[int], *args: Any, **kwargs: Any) -> Any:
     def draw(shape: Shape) -> Value:
-        return primitives.seeded_random(seed[next(words)], shape)
+        numbers = primitives.seeded_random(seed[0], tuple(shape[dim] for dim in order))
+        return primitives.permute(numbers, tuple(map(order.index, range(len(order)))))
 
     return rule(draw, *args, **kwargs)
 

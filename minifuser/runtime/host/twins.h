@@ -16,6 +16,15 @@ static Emulator* emulator;
 #define __syncthreads() emulator->block_barrier()
 #define rsqrtf(x) (1 / sqrtf(x))
 #define rsqrt(x) (1 / sqrt(x))
+#define erfinvf(x) float(erfinv(x))
+
+// By bisection, since libm has none.
+inline double erfinv(double y) {
+  if (!(fabs(y) < 1)) return fabs(y) == 1 ? y / 0 : (y - y) / 0;
+  double x = 0;
+  for (double step = 4; step > 1e-17; step /= 2) x += erf(x + step) <= fabs(y) ? step : 0;
+  return copysign(x, y);
+}
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return ((unsigned long long)high << 32 | low) >> by % 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

@@ -57,6 +57,7 @@ def test_a_custom_op_gets_the_layout_that_its_tag_asks_for():
     torch.testing.assert_close([lenient(function)(x, out), out], [x * 2 + 1, x * 2])
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="AOTAutograd drops the check", strict=True)
 def test_a_check_on_a_size_that_depends_on_data():
     def function(x):
         found = x.nonzero()
@@ -146,6 +147,11 @@ def test_the_gradient_of_indexing():
     check_compiled(
         strict(function), function, [values(4, 4, grad=True), torch.tensor([1, -1, 1], device=DEVICE)]
     )
+
+
+def test_equal_results_do_not_share_memory():
+    a, b = strict(lambda x: (x.sort().values, x.sort().values))(values(4, grad=True))
+    assert a.data_ptr() != b.data_ptr()
 
 
 def test_inputs_that_come_to_overlap():

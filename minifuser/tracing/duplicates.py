@@ -4,6 +4,7 @@ PyTorch's own pass also merges some random ops and `0.0` with `-0.0`, and leaves
 with traced memory that no longer exists.
 """
 
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -12,12 +13,13 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from minifuser.tracing.edits import replace
 from minifuser.tracing.in_place import update_targets
-from minifuser.tracing.nodes import NUMBERS, bases, is_builtin, is_draw, is_effect, op_name, traced
+from minifuser.tracing.nodes import NUMBERS, bases, first_operand, is_builtin, is_draw, is_effect, op_name, traced
 
 
 def merge_duplicates(graph: Graph) -> None:
     base = bases(graph)
     returned = {base[node] for node in graph.output_node().all_input_nodes}
+    returned |= {first_operand(node) for node in returned if node.target is operator.getitem}
     seen: dict[tuple[Any, str], Node] = {}
     for node in graph.nodes:
         if is_effect(node):

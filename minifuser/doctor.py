@@ -20,7 +20,7 @@ def run() -> bool:
         ("versions", _versions, True),
         ("GPU", _gpus, has_gpu),
         ("CuPy, NVRTC", _nvrtc, has_gpu),
-        ("cuda-bindings", _bindings, has_gpu),
+        ("cuda-bindings", _bindings, False),
         ("emulator", lambda: emulator._compiler()[1].partition("\n")[0], not has_gpu),
         ("Graphviz", _graphviz, False),
         ("cache", _cache, True),
@@ -65,6 +65,8 @@ def _nvrtc() -> str:
     if torch.cuda.is_available():
         import cupy
 
+        for index in range(torch.cuda.device_count()):
+            nvrtc.require_architecture(cuda.device_model(index).architecture)
         driver = cupy.cuda.runtime.driverGetVersion() // 1000
         if int(version.partition(".")[0]) > driver:
             raise mf.SetupError(
@@ -77,7 +79,10 @@ def _bindings() -> str:
     try:
         from cuda import bindings
     except ImportError as error:
-        raise mf.SetupError(f"{error}\n{nvrtc.INSTALL_ADVICE}") from error
+        raise mf.SetupError(
+            f"{error}\nWithout it, kernels use no clusters and are not launched early, which is slower.\n"
+            f"{nvrtc.INSTALL_ADVICE}"
+        ) from error
     return str(getattr(bindings, "__version__", "installed"))
 
 

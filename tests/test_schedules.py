@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import minifuser as mf
+from minifuser.lowering.signature import Context, describe
+from minifuser.runtime.program import build_program
 from minifuser.scheduler.device import TINY
+from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, build, check_run, randn, to_device
 
@@ -121,29 +124,37 @@ def features(s):
     yield "layout", s.across_rows, s.row_vector > 1
 
 
-def covering(schedules, seed):
-    """A few schedules that between them have every feature; on a GPU, where compiles are parallel, more."""
+# On a GPU compiles are parallel, so there is time for more than it takes to have every feature.
+EXTRA_SCHEDULES = 10 if DEVICE == "cuda" else 0
+
+
+def covering(schedules, seed, extra=EXTRA_SCHEDULES):
+    """A few schedules that between them have every feature."""
     schedules = random.Random(seed).sample(schedules, len(schedules))
     missing = {feature for schedule in schedules for feature in features(schedule)}
-    chosen = schedules[:10] if DEVICE == "cuda" else []
+    chosen = schedules[:extra]
     while missing:
         chosen.append(max(schedules, key=lambda schedule: len(missing.intersection(features(schedule)))))
         missing.difference_update(features(chosen[-1]))
     return chosen
 
 
+def schedules_of(fusion, inputs):
+    """The legal ones, of a fusion that must be one kernel."""
+    signature = describe(inputs, ()), Context(inputs[0].device, frozenset())
+    program = build_program(fusion, signature, TINY, pick_schedule)
+    (problem,) = program.problems(program.bind(signature))
+    return legal_schedules(problem, TINY)
+
+
+def executor_with(fusion, schedule):
+    return mf.FusionExecutorCache(fusion, heuristic=lambda *_: schedule, device_model=TINY)
+
+
 def covering_executors(fused, inputs, seed):
-    fusion, options = build(fused, inputs), []
-
-    def record(problem, device):
-        options[:] = legal_schedules(problem, device)
-        return options[0]
-
-    assert (
-        len(mf.FusionExecutorCache(fusion, heuristic=record, device_model=TINY).explain(inputs).segments) == 1
-    )
-    for schedule in covering(options, seed):
-        yield schedule, mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=schedule: s, device_model=TINY)
+    fusion = build(fused, inputs)
+    for schedule in covering(schedules_of(fusion, inputs), seed):
+        yield schedule, executor_with(fusion, schedule)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -37,7 +38,9 @@ def device_model(index: int) -> DeviceModel:
         raise SetupError(
             f"minifuser needs sm_{_OLDEST_ARCHITECTURE} or newer; {properties.name} is sm_{architecture}"
         )
-    return model_for(architecture, properties.multi_processor_count, properties.name)
+    model = model_for(architecture, properties.multi_processor_count, properties.name)
+    # Only cuda-bindings can ask how many clusters fit.
+    return model if model.max_cluster == 1 or _has_bindings() else replace(model, max_cluster=1)
 
 
 class CudaBackend(Backend):

@@ -36,9 +36,28 @@ def library() -> tuple[Any, str]:
         ) from error
 
 
+def require_architecture(architecture: int) -> None:
+    nvrtc, version = library()
+    known = nvrtc.getSupportedArchs()
+    if architecture < min(known):
+        raise SetupError(
+            f"NVRTC {version} has dropped this GPU, an sm_{architecture}. Install an older CUDA."
+        )
+    if architecture not in known:
+        raise SetupError(
+            f"NVRTC {version} is older than this GPU, and cannot compile for sm_{architecture}. Upgrade it: "
+            f"install a build of torch for a newer CUDA, which brings its own NVRTC.\n{INSTALL_ADVICE}"
+        )
+
+
 def compile_cubin(source: str, architecture: int, counted: bool = True) -> Cubin:
     options = (*OPTIONS, f"--gpu-architecture=sm_{architecture}")
-    payload = disk_cache.cached((source, *options, library()[1]), lambda: _compile(source, options), counted)
+
+    def build() -> bytes:
+        require_architecture(architecture)
+        return _compile(source, options)
+
+    payload = disk_cache.cached((source, *options, library()[1]), build, counted)
     return Cubin(payload[8:], *struct.unpack_from("<II", payload))
 
 

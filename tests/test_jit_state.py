@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import logging
+import os
 import random
 import sys
 import types
@@ -140,10 +141,84 @@ def test_follows_globals_cells_fields_defaults_and_code(monkeypatch):
         assert_close(fused_call(fused, x), function(x))
 
 
+def test_follows_methods_missing_keys_and_global_hooks(monkeypatch):
+    class Model(nn.Module):
+        def shift(self, x):
+            return x + 1
+
+        @property
+        def gain(self):
+            return 2
+
+        def forward(self, x):
+            try:
+                return x * int(os.environ["MINIFUSER_TEST_GAIN"])
+            except KeyError:
+                return self.shift(x) * self.gain
+
+    model, x = nn.Sequential(Model()), values(4)
+    fused = mf.jit(lambda x: model(x))
+    for change in [
+        lambda: None,
+        lambda: setattr(Model, "shift", lambda self, x: x - 1),
+        lambda: setattr(Model, "gain", property(lambda self: 3)),
+        lambda: monkeypatch.setenv("MINIFUSER_TEST_GAIN", "5"),
+        lambda: setattr(Model, "forward", lambda self, x: x * x),
+    ]:
+        change()
+        assert_close(fused_call(fused, x), model(x))
+    with nn.modules.module.register_module_forward_hook(lambda _module, _inputs, y: y + 1):
+        assert_close(fused_call(fused, x), x * x + 2)
+
+
+def test_follows_whether_a_tensor_has_a_history():
+    fused, x = mf.jit(lambda x: x * (2 if x.is_leaf else 3)), values(4, grad=True)
+    assert_close([fused(x), fused(x * 1)], [x * 2, x * 3])
+
+
+def test_follows_the_order_of_keys():
+    fused, a, b = mf.jit(lambda **parts: torch.cat([*parts.values()])), values(4), values(4, seed=1)
+    assert_close([fused(a=a, b=b), fused(b=b, a=a)], [torch.cat([a, b]), torch.cat([b, a])])
+
+
+@pytest.mark.parametrize("make", [lambda: {0: 1}, lambda: [1]])
+def test_a_write_shows_through_another_name(make):
+    def function(x, written, read):
+        written[0] = 2
+        return x * read[0]
+
+    fused, x, both = mf.jit(function), values(4), make()
+    assert_close([fused(x, make(), make()), fused(x, both, both), fused(x, make(), make())], [x, x * 2, x])
+
+
+def test_follows_settings_on_python_modules_and_functions(monkeypatch):
+    class Shift(torch.autograd.Function):
+        by = 1
+
+        @staticmethod
+        def forward(ctx, x):
+            return x + Shift.by
+
+    fused, x = mf.jit(lambda x: Shift.apply(x) * getattr(logging, "gain", 1)), values(4)
+    assert_close(fused_call(fused, x), x + 1)
+    Shift.by = 2
+    assert_close(fused_call(fused, x), x + 2)
+    monkeypatch.setattr(logging, "gain", 3, raising=False)
+    assert_close(fused_call(fused, x), (x + 2) * 3)
+
+
+def test_follows_the_values_in_a_numpy_array():
+    slopes, x = np.array([0.5]), values(4)
+    fused = mf.jit(lambda x: functional.leaky_relu(x, float(slopes[0])))
+    with one_warning("NumPy array"):
+        for slopes[0] in (0.5, 0.25):
+            assert_close(fused(x), functional.leaky_relu(x, slopes[0]))
+
+
 def test_numpy_numbers_stay_numbers():
     with counted() as growth:
-        found = mf.jit(lambda x: x / np.sqrt(x.shape[1]))(x := values(2, 4))
-    assert_close(found, x / 2)
+        found = mf.jit(lambda x: x.view(np.prod(x.shape)) / np.sqrt(x.shape[1]))(x := values(2, 4))
+    assert_close(found, x.view(8) / 2)
     assert (growth.launches, growth.fallbacks) == (1, 0)
 
 
@@ -204,17 +279,34 @@ def test_a_log_grows_once_a_call_and_stays_fused():
     assert len(fused._traces) == 2
 
 
-def test_state_that_outdates_every_trace_runs_unfused():
-    history = []
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda log, _: len(log),
+        lambda _, alias: len(alias),
+        lambda log, _: (bool(log), not log, isinstance(log, list), hasattr(log, "pop"), log == []),
+    ],
+)
+def test_state_that_outdates_every_trace_runs_unfused(read):
+    def function(x, log, alias):
+        log.append(x)
+        return read(log, alias)
 
-    def function(x):
-        history.append(x)
-        return x * len(history)
-
-    fused, x = mf.jit(function), values(4)
+    fused, x, ours, theirs = mf.jit(function), values(4), [], []
     with one_warning("each call changes what it reads"):
-        assert_close([fused(x) for _ in range(8)], [x * n for n in range(1, 9)])
+        for _ in range(6):
+            assert fused(x, ours, ours) == function(x, theirs, theirs)
     assert len(fused._traces) <= 4
+
+
+def test_a_deque_keeps_its_bound():
+    def function(x, recent):
+        recent.append(x)
+        return sum(recent)
+
+    fused, x, recent = mf.jit(function), values(4), collections.deque(maxlen=2)
+    with one_warning("maxlen"):
+        assert_close([fused(x, recent) for _ in range(3)], [x, x * 2, x * 2])
 
 
 @pytest.mark.parametrize(
@@ -290,14 +382,15 @@ def test_seeding_inside_gives_equal_calls():
     assert all(torch.equal(first, each) for each in others)
 
 
-def test_python_draws_at_each_call():
+@pytest.mark.parametrize("module", [random, np.random])
+def test_python_draws_at_each_call(module):
     def function(x):
-        return x * random.random() + random.choice([1, 2, 3])
+        return x * module.uniform(0, 1)
 
     results = []
     with one_warning("in pieces"):
         for f in (mf.jit(function), function):
-            random.seed(0)
+            module.seed(0)
             results.append([f(values(4)) for _ in range(3)])
     assert_close(*results)
 
@@ -309,6 +402,7 @@ def test_tracing_does_not_show():
     fused = mf.jit(function)
     for rows in (4, 5):
         assert_close(fused_call(fused, values(rows)), function(values(rows)))
+    assert mf.jit(lambda x: str(x.shape[0]))(values(4)) == "4"
 
 
 def test_an_lru_cache_is_filled_and_asked():

@@ -1,36 +1,58 @@
-"""Python that Dynamo would misread, or end a graph at: NumPy's scalars, `lru_cache`, messages and logs."""
+"""Python that Dynamo would misread, or end a graph at: NumPy, `random`, `lru_cache`, messages and logs."""
 
 import contextlib
 import functools
+import inspect
 import logging
+import random
+import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
 from unittest import mock
 
 import numpy
 import torch
-from torch._dynamo import exc, variables
+from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 from torch._dynamo.variables import builder, functions, misc
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from minifuser.runtime.arguments import PLAIN_TENSORS
+from minifuser.tracing.jit_guards import ObjectGuards
+
+_T = TypeVar("_T")
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _MESSAGES = (print, warnings.warn, *(getattr(logging, name) for name in _LEVELS))
 _NUMPY_SCALARS = (numpy.floating, numpy.integer, numpy.bool_)
 
 _stock_wrap = builder.VariableBuilder._wrap
+_stock_class_attribute = misc.AutogradFunctionVariable.var_getattr
+_stock_format = misc.StringFormatVariable.create
 _stock_call_numpy = misc.NumpyVariable.call_function
 _stock_call_wrapper = functions.WrapperUserFunctionVariable.call_function
 
 
 def _end_graph(cause: str) -> NoReturn:
-    exc.unimplemented(gb_type=cause, context="", explanation="jit cannot repeat it", hints=[])
+    exc.unimplemented(gb_type=cause, context="", explanation="", hints=[])
+
+
+@dataclass
+class _Attempt:
+    """What one pass of Dynamo's has met. Lists go by the names of their sources."""
+
+    lists: dict[str, tuple[Sized, int]] = field(default_factory=dict)  # each with its length
+    logs: dict[str, Sized] = field(default_factory=dict)
+    shown: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # in messages, each with its version
+    objects: ObjectGuards = field(default_factory=ObjectGuards)
+    has_arrays: bool = False
+    cached_call: Callable[[], Any] | None = None  # it ended the pass, and must be made before the next
 
 
 class Reader:
@@ -38,20 +60,22 @@ class Reader:
 
     def __init__(self, in_pieces: bool = False) -> None:
         self._in_pieces = in_pieces
-        self._lists: dict[str, tuple[list[Any], int]] = {}  # those that the last trace read, by source
         self._logs: dict[str, bool] = {}  # the lists that a call lengthens: whether it only appends to them
-        self._shown: list[tuple[torch.Tensor, int]] = []  # fake tensors in messages, with their versions
         self._cached: list[Any] = []  # the calls of `lru_cache` functions that were made for this trace
-        self._before_retry: Callable[[], Any] | None = None
+        self._last = _Attempt()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        self._lists, self._shown, self._before_retry = {}, [], None
+        self._last = _Attempt()
         patches = [
+            *self._last.objects.patches(),
             (builder.VariableBuilder, "_wrap", lambda *args: self._wrap(*args)),
             (builder, "is_int_specialization_case", lambda *_: False),  # any counter may become symbolic
-            (misc.NumpyVariable, "call_function", _call_numpy),
+            (misc.NumpyVariable, "call_function", lambda *args: self._call_numpy(*args)),
             (functions.WrapperUserFunctionVariable, "call_function", lambda *args: self._call_wrapper(*args)),
+            (misc.AutogradFunctionVariable, "var_getattr", _class_attribute),
+            (misc.StringFormatVariable, "create", classmethod(_format)),
+            (utils, "warn_once", lambda *_, **__: None),  # jit gives its own
         ]
         if not self._in_pieces:
             patches.append(
@@ -62,37 +86,77 @@ class Reader:
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             yield
 
-    def prepare_retry(self) -> bool:
-        """After a trace has failed: whether another may get further."""
-        if self._before_retry is None:
-            return False
-        self._before_retry()
-        return True
+    @property
+    def has_met_arrays(self) -> bool:
+        return self._last.has_arrays
+
+    def until_traced(self, attempt: Callable[[], _T]) -> _T:
+        """Tries again for as long as a failure shows how to get further."""
+        logs = dict(self._logs)
+        try:
+            while True:
+                try:
+                    return attempt()
+                except Exception:
+                    if self._last.cached_call:
+                        self._last.cached_call()
+                    elif self._last.logs:
+                        self._logs |= dict.fromkeys(self._last.logs, False)
+                    else:
+                        raise
+        except Exception:
+            self._logs = logs
+            raise
+        finally:
+            self._cached = []
 
     def note_growth(self) -> None:
         """After a trace's first run. Dynamo guards a list's length, so a log would need a trace a call."""
-        for name, (found, length) in self._lists.items():
+        last, self._last = self._last, _Attempt()
+        for name, (found, length) in last.lists.items():
             if len(found) > length:
                 self._logs.setdefault(name, True)
-        self._lists, self._shown, self._cached = {}, [], []
 
     def _wrap(self, wrapper: Any, value: Any) -> Any:
         source = wrapper.source
         if isinstance(value, torch.Tensor) and type(value) not in PLAIN_TENSORS:
             _end_graph(f"A tensor of the subclass {type(value).__name__}")
+        if _draws_in_python(value):
+            return misc.DelayGraphBreakVariable(source=source, msg="a draw outside PyTorch")
+        if isinstance(value, random.Random):
+            _end_graph("A generator of Python's random numbers")
         if isinstance(value, _NUMPY_SCALARS):  # Dynamo would make a tensor of it
             install_guard(source.make_guard(_guard_numpy_scalar))
             return ConstantVariable(value.item(), source=source)
         if not self._in_pieces and any(value is each for each in _MESSAGES):
             wrapper.install_guards(GuardBuilder.ID_MATCH)
             return _Message(self, source=source)
-        if type(value) is list and self._logs.get(source.name):
+        log = self._wrap_log(wrapper, value) if type(value) in (list, deque) else None
+        self._last.has_arrays |= isinstance(value, numpy.ndarray)
+        self._last.objects.add(wrapper.tx, value, source, is_written=log is not None)
+        return log or _stock_wrap(wrapper, value)
+
+    def _wrap_log(self, wrapper: Any, value: Any) -> Any:
+        name, is_bounded = wrapper.source.name, getattr(value, "maxlen", None) is not None
+        if self._logs.get(name, is_bounded and not self._in_pieces):
             wrapper.install_guards(GuardBuilder.TYPE_MATCH)
-            self._before_retry = lambda: self._logs.update({source.name: False})
-            return _Log(source=source)
-        if type(value) is list:
-            self._lists[source.name] = value, len(value)
-        return _stock_wrap(wrapper, value)
+            self._last.logs[name] = value
+            return _Log(source=wrapper.source)
+        if is_bounded:  # Dynamo would lose the bound
+            _end_graph("A read of a deque with a maxlen")
+        if any(value is log for log in self._last.logs.values()):
+            _end_graph("A read of a list that grows")
+        self._last.lists[name] = value, len(value)
+        return None
+
+    def _call_numpy(self, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """`np.sqrt(width)` is a number, where Dynamo would compute a tensor at each call."""
+        if function.value in misc.get_np_to_tnp_map() and args and not kwargs and all(map(_is_numbers, args)):
+            found = function.value(*map(_constant, args))
+            if isinstance(found, _NUMPY_SCALARS):
+                return ConstantVariable.create(found.item())
+        self._last.has_arrays = True
+        return _stock_call_numpy(function, tx, args, kwargs)
 
     def _call_logger(self, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in _LEVELS:
@@ -103,7 +167,7 @@ class Reader:
         def check(x: Any) -> None:
             if isinstance(x, TensorVariable):
                 fake = x.as_proxy().node.meta["example_value"]
-                self._shown.append((fake, fake._version))
+                self._last.shown.append((fake, fake._version))
             elif isinstance(x, misc.StringFormatVariable | variables.TupleVariable):
                 parts: Any = x
                 for part in getattr(x, "items", None) or [*parts.sym_args, *parts.sym_kwargs.values()]:
@@ -116,7 +180,7 @@ class Reader:
         return _defer(tx, owner, method, args, kwargs)
 
     def check_deferred_calls(self) -> None:
-        if any(fake._version != version for fake, version in self._shown):
+        if any(fake._version != version for fake, version in self._last.shown):
             _end_graph("A message that shows a tensor, which is written later")
 
     def _call_wrapper(self, wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -132,7 +196,8 @@ class Reader:
         )
         call = functools.partial(cached, *key[0], **key[1])
         if (cached, key) not in self._cached:  # it may run, and must not do so while Dynamo traces
-            self._before_retry = lambda: (self._cached.append((cached, key)), call())
+            self._cached.append((cached, key))
+            self._last.cached_call = call
             _end_graph("A call of an lru_cache function")
         if not wrapper.self_args():
             install_guard(wrapper.source.make_guard(GuardBuilder.ID_MATCH))
@@ -140,10 +205,37 @@ class Reader:
         return VariableTracker.build(tx, call(), source)
 
 
+def _draws_in_python(value: Any) -> bool:
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return isinstance(value.__self__, random.Random | numpy.random.RandomState)
+    return inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("numpy.random")
+
+
+def _class_attribute(function: Any, tx: Any, name: str) -> Any:
+    """Dynamo reads no setting that is kept on an `autograd.Function`."""
+    value = getattr(function.fn_cls, name, None)
+    if function.source and isinstance(value, int | float | str | tuple | torch.Tensor):
+        return VariableTracker.build(tx, value, AttrSource(function.source, name))
+    return _stock_class_attribute(function, tx, name)
+
+
+def _format(_kind: Any, text: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo formats a string once the graph has run."""
+    if any(isinstance(x, _Log) for x in (*args, *kwargs.values())):
+        _end_graph("A read of a list that grows")
+    return _stock_format(text, args, kwargs)
+
+
+def _is_numbers(x: Any) -> bool:
+    if isinstance(x, variables.TupleVariable | variables.ListVariable):
+        return all(map(_is_numbers, x.items))
+    return isinstance(x, ConstantVariable | SymNodeVariable)
+
+
 def _constant(x: Any) -> Any:
     if isinstance(x, SymNodeVariable):
         return x.evaluate_expr()
-    if isinstance(x, variables.TupleVariable) and not x.is_python_constant():
+    if isinstance(x, variables.TupleVariable | variables.ListVariable) and not x.is_python_constant():
         return x.python_type()(map(_constant, x.items))
     if (
         isinstance(x, variables.UserDefinedObjectVariable)
@@ -163,19 +255,6 @@ def _guard_numpy_scalar(guards: Any, guard: Any) -> None:
     guards.get_guard_manager(guard).add_lambda_guard(
         lambda x: type(x) is kind and x.tobytes() == content, [f"{guard.name} is still {value!r}"], None
     )
-
-
-def _call_numpy(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """`np.sqrt(width)` is a number, where Dynamo would compute a tensor at each call."""
-    ufunc, are_numbers = function.value, all(isinstance(x, ConstantVariable | SymNodeVariable) for x in args)
-    found = (
-        ufunc(*map(_constant, args))
-        if isinstance(ufunc, numpy.ufunc) and are_numbers and not kwargs
-        else None
-    )
-    if isinstance(found, _NUMPY_SCALARS):
-        return ConstantVariable.create(found.item())
-    return _stock_call_numpy(function, tx, args, kwargs)
 
 
 def _defer(tx: Any, owner: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

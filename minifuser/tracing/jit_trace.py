@@ -6,6 +6,7 @@ A trace is called directly, without Dynamo's frame hook or its cache, which is f
 import builtins
 import collections
 import contextlib
+import textwrap
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -112,14 +113,21 @@ class Tracer:
 
     def trace(self, call: dict[str, Any]) -> Trace:
         with convert_frame.compile_lock:
-            while True:
-                try:
-                    return self._trace(call)
-                except Exception as error:
-                    if not self.reader.prepare_retry():
-                        raise _explained(error) from error
+            try:
+                return self._trace(call, is_symbolic=True)
+            except Untraceable:  # some Python takes a number, and not a symbol
+                return self._trace(call, is_symbolic=False)
 
-    def _trace(self, call: dict[str, Any]) -> Trace:
+    def _trace(self, call: dict[str, Any], is_symbolic: bool) -> Trace:
+        try:
+            return self.reader.until_traced(lambda: self._convert(call, is_symbolic))
+        except Exception as error:
+            explained = _explained(error)
+            if isinstance(explained, GraphError) and self.reader.has_met_arrays:
+                explained = Untraceable("It reads the values in a NumPy array", has_pieces=True)
+            raise explained from error
+
+    def _convert(self, call: dict[str, Any], is_symbolic: bool) -> Trace:
         scope = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch}
         frame: Any = types.SimpleNamespace(
             f_code=_call.__code__, f_globals=scope, f_locals=dict(call), f_builtins=vars(builtins), closure=()
@@ -138,6 +146,7 @@ class Tracer:
 
         with (
             _tracing(self.reader),
+            config.patch(automatic_dynamic_shapes=is_symbolic),
             mock.patch.object(convert_frame, "has_tensor_in_frame", lambda _: True),
             mock.patch.object(TensorPropertySource, "reconstruct", _read_size),
             mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _guard_traced_hooks),
@@ -208,10 +217,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _explained(error: Exception) -> Exception:
     causes = list(_causes(error))
-    summary = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+    title, _, details = str(error).strip().partition("\n")
+    explanation = details.strip().partition("\n")[0].removeprefix("Explanation:").strip()
+    summary = ": ".join(filter(None, [title, textwrap.shorten(explanation, 200).rstrip(".")]))
     if stack := getattr(error, "real_stack", None):
         summary += f", at {stack[-1].filename}:{stack[-1].lineno}"
-    kind = str(getattr(error, "gb_type", None) or str(error).partition("\n")[0]).lower()
+    kind = title.lower()
     if isinstance(inner := getattr(error, "inner_exception", None), FusionError):
         return inner
     if any(isinstance(x, _DATA_DEPENDENT) for x in causes) or any(x in kind for x in _DATA_DEPENDENT_BREAKS):

@@ -36,12 +36,11 @@ def mark_absent(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
 class Backward:
     """Runs a backward graph whose gradients may be `Absent`. `compiler` may change the graph that it gets."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, compiler: Callable[[GraphModule], Runner]) -> None:
         self._whole, self._compiler = GraphModule(module, copy.deepcopy(module.graph)), compiler
         inputs = enumerate(self._whole.graph.find_nodes(op="placeholder"))
         self._gradients = {position: x for position, x in inputs if x.name.startswith("tangents")}
+        self._boxed_call = True  # on the instance, so that wrappers copy it
         self.with_all = compiler(module)
         self._runners: dict[tuple[int, ...], Runner] = {(): self.with_all}
 

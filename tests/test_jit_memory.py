@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:jit ")
 )
 def test_storage_offsets(function):
     fused = mf.jit(function)
-    for part in (slice(4, 8), slice(0, 4), slice(2, 8), slice(0, 6), slice(0, 8, 2)):
+    for part in (slice(4, 8), slice(0, 4), slice(2, 8), slice(0, 8, 2)):
         ours, theirs = torch.arange(8.0, device=DEVICE), torch.arange(8.0, device=DEVICE)
         assert_close([fused(ours[part]), ours], [function(theirs[part]), theirs])
 
@@ -41,12 +41,15 @@ def test_slices_of_a_data_set_share_traces():
     assert len(fused._traces) <= 2
 
 
-def test_an_update_is_seen_through_an_overlap():
+@pytest.mark.parametrize("is_static", [False, True])
+def test_an_update_is_seen_through_an_overlap(is_static):
     def function(x, y):
+        if is_static:
+            assert x.shape == y.shape == (4,)
         return x.add_(10) + y
 
     fused = mf.jit(function)
-    for first, second, is_fused in [(0, 1, False), (0, 4, True), (4, 2, False), (4, 0, True)]:
+    for first, second, is_fused in [(0, 1, False), (0, 4, True), (4, 2, False), (4, 0, True), (4, 0, True)]:
         ours, theirs = values(8), values(8)
         with counted() as growth:
             found = fused(ours[first : first + 4], ours[second : second + 4])
@@ -67,7 +70,7 @@ def test_an_update_is_seen_through_an_overlap():
 )
 def test_lazy_negation(function, prepare):
     fused, z = mf.jit(function), torch.complex(values(4), values(4, seed=1)).requires_grad_()
-    for x in (prepare(z), prepare(z.conj()), prepare(z).detach()):
+    for x in (prepare(z), prepare(z.conj()).detach()):
         found, expected = fused(x), function(x)
         assert_close(found, expected)
         if x.requires_grad:

@@ -284,7 +284,7 @@ def test_a_log_grows_once_a_call_and_stays_fused():
     [
         lambda log, _: len(log),
         lambda _, alias: len(alias),
-        lambda log, _: (bool(log), not log, isinstance(log, list), hasattr(log, "pop"), log == []),
+        lambda log, _: (1 if log else 0, not log, isinstance(log, list), hasattr(log, "pop"), log == []),
     ],
 )
 def test_state_that_outdates_every_trace_runs_unfused(read):
@@ -297,6 +297,13 @@ def test_state_that_outdates_every_trace_runs_unfused(read):
         for _ in range(6):
             assert fused(x, ours, ours) == function(x, theirs, theirs)
     assert len(fused._traces) <= 4
+
+
+def test_filling_a_new_container_outdates_nothing():
+    fused = mf.jit(lambda name, out: out.update({name: 1}))
+    for name in "abcdef":
+        fused(name, out := {})
+        assert out == {name: 1}
 
 
 def test_a_deque_keeps_its_bound():
@@ -520,6 +527,11 @@ def test_a_module_may_be_reached_twice():
     norm, x = nn.LayerNorm(8).to(DEVICE), values(4, 8, grad=True)
     model = nn.Sequential(norm, norm)
     assert_close(*[(y := f(x), torch.autograd.grad(y, norm.weight, x)) for f in (mf.jit(model), model)])
+
+
+def test_a_lazy_module_is_set_up():
+    model, x = nn.Sequential(nn.LazyLinear(4, device=DEVICE), nn.ReLU()), values(2, 4)
+    assert_close(fused_call(mf.jit(model), x), model(x))
 
 
 def test_hooks_run_once_a_call():

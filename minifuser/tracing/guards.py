@@ -1,6 +1,7 @@
 """Checks that Dynamo and AOTAutograd leave out. Both `jit` and the backend add them."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from torch._dynamo.source import GetItemSource
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import Guard, Source, TracingContext
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from minifuser.runtime.arguments import PLAIN_TENSORS, byte_span
 
@@ -111,8 +113,30 @@ def _memory_conditions(module: GraphModule, traced: list[Any], first_apart: int 
             for group in _overlaps(traced, as_traced, written)
             if len({traced[n].untyped_storage()._cdata for n, *_ in group}) == 1
         ]
-        conditions.append(lambda found: all(group in proved for group in _overlaps(found, tensors, written)))
+
+        def are_apart(found: Sequence[Any]) -> bool:
+            return all(group in proved for group in _overlaps(found, tensors, written))
+
+        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        is_static = not has_free_symbols([x for x in examples if isinstance(x, Tensor)])
+        conditions.append(_by_addresses(are_apart, tensors) if is_static else are_apart)
     return conditions
+
+
+def _by_addresses(holds: _Condition, tensors: Sequence[int]) -> _Condition:
+    """An optimizer passes hundreds of tensors, mostly at the addresses of its last step."""
+    pick, passed = operator.itemgetter(*tensors), list[int]()
+
+    def holds_again(found: Sequence[Any]) -> bool:
+        nonlocal passed
+        addresses = [*map(Tensor.data_ptr, pick(found))]
+        if addresses != passed:
+            if not holds(found):
+                return False
+            passed = addresses
+        return True
+
+    return holds_again
 
 
 def _addresses_storage(module: GraphModule) -> bool:

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 MAX_TRACES = 256
 MANY_TRACES = 32  # worth a warning
-MAX_SPENT_TRACES = 4  # in a row, whose own run has changed what they read
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -52,7 +51,7 @@ class JitFunction:
         self._function = function
         self._tracer: Tracer | None = None
         self._traces: tuple[Trace, ...] = ()  # the last used first
-        self._made = self._spent = 0
+        self._made = 0
         self._untraced: Callable[..., Any] | None = None  # runs the calls that have no trace, once one fails
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,23 +79,19 @@ class JitFunction:
             _tracing.release()
 
     def _run_new(self, call: dict[str, Any]) -> Any:
-        from minifuser.tracing.jit_trace import Tracer, Untraceable, run_in_pieces
+        from minifuser.tracing.jit_trace import Untraceable, run_in_pieces
 
         if not all(map(_is_plain, tree_leaves((call["args"], call["kwargs"])))):
             return _run_in_pytorch(**call)
         if self._untraced:
             return self._untraced(**call)
-        tracer = self._tracer = self._tracer or Tracer()
         try:
             with _tracing:
-                if not (trace := next((x for x in self._traces if x.accepts(call)), None)):
-                    trace = tracer.trace(call)
-                    self._put_first(trace)
-                    self._made += 1
+                run = self._trace(call)
         except Untraceable as error:
             cause, has_pieces = str(error), error.has_pieces
         else:
-            return self._run_first(trace, tracer, call)
+            return run()
         if has_pieces:
             self._stop_tracing(run_in_pieces, f"in pieces, with PyTorch between them: {cause}")
             return run_in_pieces(**call)
@@ -104,21 +99,23 @@ class JitFunction:
         self._stop_tracing(_run_in_pytorch, f"unfused: {cause}")
         return result
 
-    def _run_first(self, trace: Trace, tracer: Tracer, call: dict[str, Any]) -> Any:
+    def _trace(self, call: dict[str, Any]) -> Callable[[], Any]:
+        from minifuser.tracing.jit_trace import Tracer
+
+        for trace in self._traces:  # another thread may have made it
+            if trace.accepts(call):
+                return functools.partial(trace.run, **call)
+        self._tracer = self._tracer or Tracer()
+        trace, run = self._tracer.trace(call)
+        self._put_first(trace)
+        self._made += 1
         if self._made == MANY_TRACES:
             warnings.warn(
                 f"jit has traced {self._function!r} {MANY_TRACES} times. "
                 "Pass a number that changes from call to call as a 0-d tensor.",
                 stacklevel=4,
             )
-        result = trace.run(**call)
-        tracer.reader.note_growth()
-        self._spent = 0 if trace.accepts(call) else self._spent + 1
-        if self._spent == MAX_SPENT_TRACES:
-            self._stop_tracing(
-                _run_in_pytorch, f"unfused: each call changes what it reads ({trace.refusal(call)})"
-            )
-        return result
+        return run
 
     def _stop_tracing(self, untraced: Callable[..., Any], how: str) -> None:
         if self._untraced is None:

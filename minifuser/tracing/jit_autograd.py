@@ -5,6 +5,7 @@ it: those that return views of their inputs, or write to an input that has a his
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -23,6 +24,7 @@ from torch.fx import GraphModule, Node
 from minifuser.errors import FusionError
 from minifuser.runtime.emulator import is_emulating
 from minifuser.runtime.lean_autograd import lean_apply
+from minifuser.tracing import streams
 from minifuser.tracing.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
 from minifuser.tracing.autograd import aot_options, tracing_aten
 from minifuser.tracing.guards import guard_equal_numbers, guard_memory, held_tensors
@@ -34,6 +36,9 @@ from minifuser.tracing.program import Plan, generate, plan_graph
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """The Dynamo backend of `jit`."""
     guard_equal_numbers()
+    if streams.uses_streams(module):
+        warnings.warn(f"jit leaves a graph to PyTorch: {streams.REASON}", stacklevel=1)
+        return streams.run_on_streams(module)
     graphs = _Graphs(is_emulating())
     with (
         tracing_aten(),

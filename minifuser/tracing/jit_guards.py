@@ -71,15 +71,15 @@ class ObjectGuards:
         if not (is_object or kind in (dict, list, set)) or source.name.endswith(_PARTS_OF_MODULES):
             return
         if kind not in self._objects:
-            install_guard(source.make_guard(functools.partial(self._guard_class, tx.output)))
+            install_guard(source.make_guard(functools.partial(self._guard_class, kind, tx.output)))
         self._objects.setdefault(kind, {}).setdefault(id(value), source)
         if is_written:
             self._written.add(id(value))
 
-    def _guard_class(self, output: Any, builder: Any, guard: Guard) -> None:
+    def _guard_class(self, kind: type, output: Any, builder: Any, guard: Guard) -> None:
         """It runs once the trace is complete."""
-        kind, traced = type(builder.get(guard)), set(map(id, output.tracing_context.traced_code))
-        for path, code in _methods(kind):
+        traced = set(map(id, output.tracing_context.traced_code))
+        for path, code in _methods(type(builder.get(guard))):  # a lazy module has changed its class
             if id(code) in traced:
                 source: Source = TypeSource(guard.originating_source)
                 for name in path:
@@ -122,10 +122,17 @@ def _guard_keys_in_order(mapping: Any) -> None:
         InstructionTranslator.current_tx().output.guard_on_key_order.add(mapping.source)
 
 
+def _guard_presence(name: str, builder: Any, guard: Guard) -> None:
+    if hasattr(builder.get(guard), name):
+        builder.get_guard_manager_from_source(AttrSource(guard.originating_source, name))  # it reads it
+    else:
+        builder.get_guard_manager(guard).add_no_hasattr_guard(name, [f"{guard.name} has no {name}"], None)
+
+
 def _guarding_presence(stock: Any) -> Any:
     def has_attribute(owner: Any, tx: Any, name: str) -> Any:
         if owner.source:
-            install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+            install_guard(owner.source.make_guard(functools.partial(_guard_presence, name)))
         return stock(owner, tx, name)
 
     return has_attribute

@@ -44,7 +44,7 @@ def _end_graph(cause: str) -> NoReturn:
 
 
 @dataclass
-class _Attempt:
+class Attempt:
     """What one pass of Dynamo's has met. Lists go by the names of their sources."""
 
     lists: dict[str, tuple[Sized, int]] = field(default_factory=dict)  # each with its length
@@ -62,11 +62,11 @@ class Reader:
         self._in_pieces = in_pieces
         self._logs: dict[str, bool] = {}  # the lists that a call lengthens: whether it only appends to them
         self._cached: list[Any] = []  # the calls of `lru_cache` functions that were made for this trace
-        self._last = _Attempt()
+        self._last = Attempt()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        self._last = _Attempt()
+        self._last = Attempt()
         patches = [
             *self._last.objects.patches(),
             (builder.VariableBuilder, "_wrap", lambda *args: self._wrap(*args)),
@@ -85,10 +85,6 @@ class Reader:
             for owner, name, replacement in patches:
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             yield
-
-    @property
-    def has_met_arrays(self) -> bool:
-        return self._last.has_arrays
 
     def until_traced(self, attempt: Callable[[], _T]) -> _T:
         """Tries again for as long as a failure shows how to get further."""
@@ -110,10 +106,13 @@ class Reader:
         finally:
             self._cached = []
 
-    def note_growth(self) -> None:
+    def finish(self) -> Attempt:
+        last, self._last = self._last, Attempt()
+        return last
+
+    def note_growth(self, attempt: Attempt) -> None:
         """After a trace's first run. Dynamo guards a list's length, so a log would need a trace a call."""
-        last, self._last = self._last, _Attempt()
-        for name, (found, length) in last.lists.items():
+        for name, (found, length) in attempt.lists.items():
             if len(found) > length:
                 self._logs.setdefault(name, True)
 

@@ -76,7 +76,8 @@ def _names_a_grad_mode() -> bool:
 class _Differentiably(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is autograd_function_apply:
-            return _CustomFunction.apply(kwargs["non_differentiable_idx"], *args)
+            function: Any = _CustomFunction
+            return function.apply(kwargs["non_differentiable_idx"], *args)
         return super().call_function(target, args, kwargs)
 
 

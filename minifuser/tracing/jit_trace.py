@@ -13,12 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
 from torch._dynamo import config, convert_frame, exc, pgo
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import TensorPropertySource
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import builder
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
@@ -27,9 +27,10 @@ from torch.fx.experimental import symbolic_shapes
 
 from minifuser.errors import FusionError, GraphError
 from minifuser.tracing.jit_autograd import compile_graph
-from minifuser.tracing.jit_python import Reader
+from minifuser.tracing.jit_python import Attempt, Reader
 
-MAX_PIECE_TRACES = 32
+MAX_OUTDATED_TRACES = 4
+MAX_PIECE_TRACES = 32  # of one frame
 
 _SETTINGS = {
     "specialize_float": True,
@@ -104,26 +105,41 @@ class Trace:
 
 
 class Tracer:
-    """Makes the traces of one function, and remembers which sizes and integers have varied."""
+    """Makes the traces of one function, and remembers what has varied."""
 
     def __init__(self) -> None:
-        self.reader = Reader()
+        self._reader = Reader()
         self._integers: Any = collections.defaultdict(pgo.CodeState)
         self._sizes: dict[tuple[str, int], tuple[Any, ...]] = {}
+        self._outdated: tuple[Trace, str] | None = None  # the last trace, if its own run made a guard fail
+        self._outdated_in_a_row = 0
 
-    def trace(self, call: dict[str, Any]) -> Trace:
+    def trace(self, call: dict[str, Any]) -> tuple[Trace, Callable[[], Any]]:
+        """A new trace, and a function that runs it for this call."""
+        is_outdated = self._outdated and self._outdated[0].refusal(call) == self._outdated[1]
+        self._outdated_in_a_row = self._outdated_in_a_row + 1 if is_outdated else 0
+        if self._outdated and self._outdated_in_a_row >= MAX_OUTDATED_TRACES:
+            raise Untraceable(f"each call changes what it reads ({self._outdated[1]})", has_pieces=False)
         with convert_frame.compile_lock:
             try:
-                return self._trace(call, is_symbolic=True)
+                trace, attempt = self._trace(call, is_symbolic=True)
             except Untraceable:  # some Python takes a number, and not a symbol
-                return self._trace(call, is_symbolic=False)
+                trace, attempt = self._trace(call, is_symbolic=False)
 
-    def _trace(self, call: dict[str, Any], is_symbolic: bool) -> Trace:
+        def run_first() -> Any:
+            result = trace.run(**call)
+            self._reader.note_growth(attempt)
+            self._outdated = None if trace.accepts(call) else (trace, trace.refusal(call))
+            return result
+
+        return trace, run_first
+
+    def _trace(self, call: dict[str, Any], is_symbolic: bool) -> tuple[Trace, Attempt]:
         try:
-            return self.reader.until_traced(lambda: self._convert(call, is_symbolic))
+            return self._reader.until_traced(lambda: self._convert(call, is_symbolic)), self._reader.finish()
         except Exception as error:
-            explained = _explained(error)
-            if isinstance(explained, GraphError) and self.reader.has_met_arrays:
+            explained, attempt = _explained(error), self._reader.finish()
+            if isinstance(explained, GraphError) and attempt.has_arrays:
                 explained = Untraceable("It reads the values in a NumPy array", has_pieces=True)
             raise explained from error
 
@@ -141,11 +157,11 @@ class Tracer:
 
         def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             _refuse_data_dependence(module)
-            self.reader.check_deferred_calls()
+            self._reader.check_deferred_calls()
             return compile_graph(module, inputs)
 
         with (
-            _tracing(self.reader),
+            _tracing(self._reader),
             config.patch(automatic_dynamic_shapes=is_symbolic),
             mock.patch.object(convert_frame, "has_tensor_in_frame", lambda _: True),
             mock.patch.object(TensorPropertySource, "reconstruct", _read_size),
@@ -243,7 +259,7 @@ class _Pieces:
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
         if frame.f_globals.get("__name__", "").startswith(_NEVER_TRACED):
-            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+            return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
         with convert_frame.compile_lock, _tracing(Reader(in_pieces=True)):
             try:
                 return self._torchdynamo_orig_backend(frame, *state)

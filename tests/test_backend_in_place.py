@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -222,6 +223,31 @@ def test_list_ops_update_their_inputs_with_no_kernel_of_ours():
     with counted() as growth:
         check_with_inputs(strict(function), function, inputs)
     assert (growth.launches, growth.fallbacks) == (0, 3)
+
+
+def test_a_moving_average_is_one_list_op():
+    def function(averages, weights):
+        torch._foreach_lerp_(averages, weights, 0.01)
+
+    inputs = [[values(n + 1, 3, seed=3 * seed + n) for n in range(3)] for seed in range(2)]
+    with counted() as growth:
+        check_with_inputs(strict(function), function, inputs)
+    assert (growth.launches, growth.fallbacks) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.pad(x, (1, 2, 2, 1), "circular"),
+        lambda x: (x * 2).scatter(2, x.argmax(2, True), 1),
+    ],
+    ids=["circular padding", "one in each row"],
+)
+def test_a_large_result_is_finished_in_place(function, monkeypatch):
+    monkeypatch.setattr(in_place, "LAUNCH_BYTES", 0)
+    x = values(2, 5, 6)
+    check_with_inputs(strict(function), function, [x])
+    assert not any("scatter" in op for group in mf.explain(function, x).groups for op in group.ops)
 
 
 @pytest.mark.parametrize(

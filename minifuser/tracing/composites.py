@@ -86,8 +86,9 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 
 def _resize(whole: OpOverload, decomposed: Callable[..., Any], x: Tensor, size: Any, *settings: Any) -> Any:
-    """The tracer's form is indexing. That fuses, but its gradient is a sorting scatter."""
-    if not _needs_gradient(x):
+    """The tracer's form is indexing. That fuses, but its gradient is a sorting scatter, and a blend in three
+    dims takes twice eager's time."""
+    if not _needs_gradient(x) and whole is not aten.upsample_trilinear3d.default:
         return decomposed(x, size, *settings)
     *corners, scales = settings
     return whole(x, upsample_compute_output_size(x.shape, size, scales), *corners, *(scales or ()))

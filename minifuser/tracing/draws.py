@@ -8,7 +8,7 @@ computes it again.
 import torch
 from torch.fx import Graph, Node
 
-from minifuser.tracing.edits import insert
+from minifuser.tracing.edits import erase_unused, insert
 from minifuser.tracing.fallbacks import can_fuse, uses_gpu
 from minifuser.tracing.nodes import SEED, aten, dim_order, has_known_layout, is_draw, results
 from minifuser.tracing.random_rules import SEEDED, WORDS_A_SEED
@@ -36,4 +36,4 @@ def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
         for node in added:
             node.meta = {"val": node.meta["val"], SEED: True}
     if any(map(is_draw, graph.nodes)):  # tracing kept the unused ones, since they have a place too
-        graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+        erase_unused(graph)

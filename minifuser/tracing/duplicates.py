@@ -13,7 +13,16 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from minifuser.tracing.edits import replace
 from minifuser.tracing.in_place import update_targets
-from minifuser.tracing.nodes import NUMBERS, bases, first_operand, is_builtin, is_draw, is_effect, op_name, traced
+from minifuser.tracing.nodes import (
+    NUMBERS,
+    bases,
+    first_operand,
+    is_builtin,
+    is_draw,
+    is_effect,
+    op_name,
+    traced,
+)
 
 
 def merge_duplicates(graph: Graph) -> None:

@@ -47,3 +47,8 @@ def replace(old: Node, new: Node) -> None:
         view.meta["val"] = result
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def erase_unused(graph: Graph) -> None:
+    """Unused draws too, which tracing keeps."""
+    graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))

@@ -23,7 +23,7 @@ _BY_DESIGN = {
     "convolutions": r"conv(olution|_|\d)",
     "attention ops": r"^aten\.\w*attention",
     "pooling ops": r"pool",
-    "resizes with gradients": r"upsample",
+    "resizes with gradients or a trilinear blend": r"upsample",
     "scans": r"\.(log)?cum|scan$",
     "sorts": r"\.(sort|topk|kthvalue|(nan)?median|searchsorted)$",
     "scatters": r"\.((as_strided_)?scatter|(_unsafe)?_?index_(add|copy|fill|put|reduce)|put_?$)"

@@ -1,4 +1,5 @@
-"""Unrolls the `_foreach_*` ops of which PyTorch would run some tensor by tensor anyway.
+"""Passes over `_foreach_*` ops. The main one unrolls the chains of which PyTorch would run some op tensor by
+tensor.
 
 PyTorch's list ops cost little host time, and stay with it where it can run them as lists. It cannot if
 operands differ in shape, as in the form that Dynamo gives an optimizer. Then one kernel for each tensor, with
@@ -12,13 +13,46 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from minifuser.tracing.edits import insert_traced
+from minifuser.tracing.edits import erase_unused, insert_traced
 from minifuser.tracing.fallbacks import is_fusable_tensor
 from minifuser.tracing.nodes import aten, first_operand, is_view, op_name, results, traced
 from minifuser.tracing.rules import POINTWISE, find_rule
 
 _PREFIX = "aten._foreach_"
 _WITH_A_NUMBER = {"maximum": "clamp_min", "minimum": "clamp_max"}  # torch.maximum takes none
+
+
+def restore_lerps(graph: Graph) -> None:
+    """Dynamo spells `_foreach_lerp_` as `a + (b - a) * weight`, which moves nearly three times the bytes."""
+    for node in list(graph.nodes):
+        step, weight = _scaled_list(node)
+        difference = _list_op(step, aten._foreach_sub.List)
+        if difference is None or difference.args[1] != node.args[0] or not isinstance(weight, float):
+            continue
+        if all(x.is_floating_point() for x in results(node)) and not _launches_for_each_tensor(difference):
+            node.target, node.args = aten._foreach_lerp.Scalar, (node.args[0], difference.args[0], weight)
+            erase_unused(node.graph)
+
+
+def _scaled_list(node: Node) -> tuple[Any, Any]:
+    """What `node` adds to its first operand, as a list and a number. The form depends on torch's version."""
+    args: Any = node.args
+    if node.target is aten._foreach_add.List and not node.kwargs:
+        if product := _list_op(args[1], aten._foreach_mul.Scalar):
+            return product.args[0], product.args[1]
+    elif node.target is aten._foreach_addcmul.Scalar and len(args) == 3 and not node.kwargs:
+        weights = {x.args[1] if x.target is aten.full_like.default else None for x in args[1]}
+        return args[2], weights.pop() if len(weights) == 1 else None
+    return [], None
+
+
+def _list_op(items: Any, op: Any) -> Node | None:
+    """The call of `op` whose results are `items`, in order."""
+    if not items or any(x.target is not operator.getitem for x in items):
+        return None
+    source = first_operand(items[0])
+    is_whole = [x.args for x in items] == [(source, n) for n in range(len(results(source)))]
+    return source if source.target is op and is_whole and not source.kwargs else None
 
 
 def unroll_foreach(graph: Graph, on_cpu: bool) -> None:
@@ -37,9 +71,8 @@ def unroll_foreach(graph: Graph, on_cpu: bool) -> None:
 
 def _can_unroll(node: Node, on_cpu: bool) -> bool:
     name = op_name(node)
-    if not name.startswith(_PREFIX) or not find_rule(
-        getattr(aten, name.removeprefix(_PREFIX), None), POINTWISE
-    ):
+    single = getattr(aten, name.removeprefix(_PREFIX), None) if name.startswith(_PREFIX) else None
+    if not find_rule(single, POINTWISE):
         return False
     tensors = [x for each in (node, *node.all_input_nodes) for x in results(each)]
     if not results(node) or not all(is_fusable_tensor(x, on_cpu) for x in tensors):

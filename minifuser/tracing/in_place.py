@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from minifuser.tracing.custom_ops import call_directly, is_custom_update, other_arguments
 from minifuser.tracing.edits import fake_call, insert, insert_traced, replace, views_over
 from minifuser.tracing.fallbacks import is_fusable_tensor
 from minifuser.tracing.nodes import (
@@ -40,6 +40,7 @@ from minifuser.tracing.nodes import (
 from minifuser.tracing.rules import find_rule
 
 MAX_FUSED_UPDATES = 8  # of one tensor in a row: each makes a kernel choose among more pieces
+MAX_FUSED_LARGE_UPDATES = 2
 
 _WINDOWS: dict[Any, OpOverload] = {
     aten.diagonal_scatter.default: aten.diagonal.default,
@@ -48,13 +49,6 @@ _WINDOWS: dict[Any, OpOverload] = {
 }
 # These would copy their first operand. Any other op goes in place only to save a copy back into its target.
 _PARTIAL_WRITES = re.compile(r"\.(_foreach_|(_unsafe_)?index_|(masked_)?scatter|put$)")
-_CUSTOM_UPDATE = torch.ops.higher_order.auto_functionalized_v2
-_CUSTOM_VIEWS = {
-    auto_functionalize.AliasViewInfo: aten.alias.default,
-    auto_functionalize.AsStridedViewInfo: aten.as_strided.default,
-    auto_functionalize.NotView: aten.alias.default,
-    auto_functionalize.SliceViewInfo: aten.slice.Tensor,
-}
 
 
 def write_in_place(graph: Graph) -> None:
@@ -64,8 +58,8 @@ def write_in_place(graph: Graph) -> None:
 
 def update_targets(node: Node) -> list[Node]:
     """The tensors of which `node` gives updated copies."""
-    if node.target is _CUSTOM_UPDATE:
-        found: Any = node.kwargs["_all_bases"] if isinstance(node.args[0], OpOverload) else []
+    if is_custom_update(node):
+        found: Any = node.kwargs["_all_bases"]
     else:
         found = node.args[0] if node.target in _WINDOWS or _in_place_form(node) else []
     return [found] if isinstance(found, Node) else list(found)
@@ -100,14 +94,6 @@ def _new_versions(node: Node) -> list[Node | None]:
 
 def _window(node: Node) -> Any:
     return fake_call(node.graph, _WINDOWS[node.target], node.args[0], *node.args[2:], **node.kwargs)
-
-
-def _count_from_base(view: Node) -> None:
-    """Dynamo does not guard offsets, and a layer's cache is often a slice of the model's."""
-    base, offset = first_operand(view), view.args[3]
-    if isinstance(offset, int) and (traced_start := static(traced(base).storage_offset())) is not None:
-        start = insert_traced(view, traced_start, aten.sym_storage_offset.default, base)
-        view.update_arg(3, insert_traced(view, offset, operator.add, start, offset - traced_start))
 
 
 class _Rewriter:
@@ -152,7 +138,7 @@ class _Rewriter:
                 self._first_like(node)
             elif targets := update_targets(node):
                 pairs = list(zip(targets, _new_versions(node), strict=True))
-                if node.target is _CUSTOM_UPDATE:
+                if is_custom_update(node):
                     self._call_custom_op(node, pairs)
                 elif node.target in _WINDOWS:
                     self._write_window(node)
@@ -170,6 +156,11 @@ class _Rewriter:
     def _memory(self, node: Node) -> Node:
         version = self.version[node]
         return self.moved_to.get(version, version)
+
+    def _memories_in(self, arguments: Any) -> set[Node]:
+        found: set[Node] = set()
+        torch.fx.map_arg(arguments, lambda node: found.add(self._memory(node)))
+        return found
 
     def _is_same_tensor(self, node: Node, within: Node, layout: Tensor) -> bool:
         same_memory = self._memory(node) is self._memory(within)
@@ -204,13 +195,10 @@ class _Rewriter:
     def _pays(self, target: Node, written_bytes: int) -> bool:
         """For an update that could fuse with its neighbours instead."""
         memory = self._memory(target)
-        if (
-            memory.op == "placeholder"
-            or memory in self.written
-            or not is_fusable_tensor(traced(target), True)
-        ):
+        if memory.op == "placeholder" or memory in self.written:
             return True
-        if self.run_length[self.version[target]] > MAX_FUSED_UPDATES:
+        most_fused = MAX_FUSED_LARGE_UPDATES if byte_count(target) >= LAUNCH_BYTES else MAX_FUSED_UPDATES
+        if self.run_length[self.version[target]] > most_fused or not is_fusable_tensor(traced(target), True):
             return True
         producer = first_operand(memory) if memory.target is operator.getitem else memory
         spared = byte_count(target) - 2 * written_bytes
@@ -220,16 +208,13 @@ class _Rewriter:
         memories = {self._memory(target) for target, _ in pairs}
         if len(memories) < len(pairs) or not all(self._may_overwrite(node, *pair) for pair in pairs):
             return
-        is_copied_back = any(x.op == "placeholder" for x in memories) or any(
-            x.target in _WINDOWS for x in node.users
-        )
+        is_input = any(memory.op == "placeholder" for memory in memories)
+        is_copied_back = is_input or any(user.target in _WINDOWS for user in node.users)
         if not (is_copied_back or _PARTIAL_WRITES.search(op_name(node))):
             return
         # A list op may take an element twice, as in a square.
         others = [x for x in (*node.args[1:], *node.kwargs.values()) if len(pairs) == 1 or x != node.args[0]]
-        read: list[Node] = []
-        torch.fx.map_arg(others, read.append)
-        if not memories.isdisjoint(map(self._memory, read)):
+        if memories & self._memories_in(others):
             return
         if node.target in (aten.scatter.src, aten.scatter.value) and self._fuses_better(node):
             return
@@ -240,47 +225,22 @@ class _Rewriter:
         self._move_all(node, pairs)
 
     def _fuses_better(self, scatter: Node) -> bool:
-        """One that writes an element in each row is a pointwise op."""
+        """One that writes an element in each row is a pointwise op. That pays if it is small, or has a user
+        to fuse with."""
         target, dim, index = traced(first_operand(scatter)), scatter.args[1], scatter.all_input_nodes[1]
         is_one_a_row = traced(index).ndim > 0 and static(traced(index).shape[dim]) == 1
         written = byte_count(index) // traced(index).itemsize * target.itemsize
-        return is_one_a_row and not self._pays(first_operand(scatter), written)
+        is_alone = byte_count(scatter) >= LAUNCH_BYTES and not any(find_rule(x.target) for x in scatter.users)
+        return is_one_a_row and not is_alone and not self._pays(first_operand(scatter), written)
 
     def _call_custom_op(self, node: Node, pairs: list[tuple[Node, Node | None]]) -> None:
-        op: Any = node.args[0]
-        kwargs: dict[str, Any] = {name: x for name, x in node.kwargs.items() if name != "_all_bases"}
-        written = auto_functionalize.read_view_information_from_args(
-            *auto_functionalize.get_mutable_args(op), kwargs, []
-        )
-        read: list[Node] = []
-        torch.fx.map_arg(kwargs, read.append)
-        taken = set(map(self._memory, read))
+        taken = self._memories_in(other_arguments(node))
         for position, (target, new) in enumerate(pairs):
             if self._memory(target) in taken or not self._may_overwrite(node, target, new):
                 target = insert(node, aten.copy.default, target, target)
                 pairs[position], self.version[target] = (target, new), target
             taken.add(self._memory(target))
-
-        def view(description: Any) -> Any:
-            if not isinstance(description, auto_functionalize.ViewInfo):
-                return description and list(map(view, description))
-            position, *arguments = vars(description).values()
-            base, make = pairs[position][0], _CUSTOM_VIEWS[type(description)]
-            found = insert(node, make, base, *arguments)
-            if make is aten.as_strided.default:
-                _count_from_base(found)
-            return found
-
-        kwargs |= {name: view(description) for name, description in written.items()}
-        returned = traced(node)[: -len(pairs)]
-        is_tuple = len(op._schema.returns) > 1
-        call = insert_traced(node, returned if is_tuple else returned[0], op, **kwargs)
-        for item in [x for x in node.users if all(x is not new for _, new in pairs)]:
-            if is_tuple:
-                item.replace_input_with(node, call)
-            else:
-                item.replace_all_uses_with(call)
-                self.graph.erase_node(item)
+        call = call_directly(node, [target for target, _ in pairs])
         self.version[call] = call
         self._move_all(node, pairs)
 
@@ -292,7 +252,7 @@ class _Rewriter:
         if memory.op == "placeholder":
             is_ours = memory in self.updated_inputs and new not in self.escaping
         else:  # another library's op, such as a collective, may still be reading
-            is_private = all(is_builtin(x) or x.target is _CUSTOM_UPDATE for x in readers)
+            is_private = all(is_builtin(x) or is_custom_update(x) for x in readers)
             is_ours = is_builtin(memory) and is_private
         if not is_ours:
             return False
@@ -325,7 +285,7 @@ class _Rewriter:
         except (RuntimeError, ValueError):  # a view that needs the new tensor's strides
             return False
         users = [user for view in views for user in view.users]
-        if any("as_strided" in op_name(x) or x.target is _CUSTOM_UPDATE for x in users):
+        if any("as_strided" in op_name(x) or is_custom_update(x) for x in users):
             return same_elements(old, fresh)
         return self._memory(target).op == "placeholder" or all(
             is_view(x) or x.target in _WINDOWS for x in users

@@ -25,7 +25,7 @@ from minifuser.runtime.stats import counts
 from minifuser.tracing import nodes
 from minifuser.tracing.draws import seed_draws
 from minifuser.tracing.fallbacks import FLEX_ATTENTION, Fallback, classify
-from minifuser.tracing.foreach import unroll_foreach
+from minifuser.tracing.foreach import restore_lerps, unroll_foreach
 from minifuser.tracing.in_place import write_in_place
 from minifuser.tracing.layouts import honour_layout_tags
 from minifuser.tracing.nodes import aten, results, static, traced
@@ -86,6 +86,7 @@ def plan_graph(module: GraphModule, on_cpu: bool, strict: bool = False, donated:
     with _disable_current_modes():
         _compute_sizes_from_inputs(module.graph)
         seed_draws(module.graph, on_cpu)
+        restore_lerps(module.graph)
         unroll_foreach(module.graph, on_cpu)
         write_in_place(module.graph)
         honour_layout_tags(module.graph)

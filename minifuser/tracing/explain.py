@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,15 +74,17 @@ def _tally(names: Iterable[str]) -> list[str]:
 def explain(function_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """The fused groups, and each op that is left to PyTorch with the reason. It needs no GPU.
 
-    The function runs once, in PyTorch, on copies of its arguments. A module's buffers and the random state
-    are put back afterwards.
+    The function runs once, in PyTorch, and what it changed in tensors, in Python objects and in the random
+    state is then put back.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config
 
     from minifuser.tracing import nodes
-    from minifuser.tracing.autograd import aot_options
+    from minifuser.tracing.autograd import aot_options, tracing_aten
+    from minifuser.tracing.journal import Journal
     from minifuser.tracing.program import plan_graph
+    from minifuser.tracing.snapshot import snapshot
 
     graphs: list[GraphReport] = []
 
@@ -96,24 +100,29 @@ def explain(function_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any
         return run
 
     def recorder(graph: torch.fx.GraphModule, inputs: Any) -> Any:
-        return aot_autograd(**aot_options(record, on_cpu=True))(graph, inputs)
+        with tracing_aten():
+            return aot_autograd(**aot_options(record, on_cpu=True))(graph, inputs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function_or_module(*args, **kwargs)
 
     call.__code__ = call.__code__.replace()  # Dynamo keeps its cache on the code object
-    buffers = list(function_or_module.buffers()) if isinstance(function_or_module, torch.nn.Module) else []
-    before = [buffer.clone() for buffer in buffers]
-    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], MAX_EXPLANATIONS)
-    try:
-        with (
-            torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []),
-            torch._dynamo.config.patch(limits),
-            config.patch(force_non_lazy_backward_lowering=True),
-        ):
-            torch.compile(call, backend=recorder, dynamic=False)(*args, **kwargs)
-    finally:
-        for buffer, saved in zip(buffers, before, strict=True):
-            buffer.data.copy_(saved)
+    compiled = torch.compile(call, backend=recorder, dynamic=False)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as undo, torch.random.fork_rng(gpus):
+        journal = Journal(undo)
+        for tensor in snapshot([function_or_module, args, kwargs], undo):
+            journal.watch(tensor)
+        with torch._dynamo.config.patch(limits), config.patch(force_non_lazy_backward_lowering=True), journal:
+            args, kwargs = tree_map_only(torch.Tensor, cache(_stand_in), (args, kwargs))
+            compiled(*args, **kwargs)
     return Report(tuple(graphs))
+
+
+def _stand_in(argument: torch.Tensor) -> torch.Tensor:
+    """A copy, whose updates and gradients leave the argument's autograd history alone. A function of
+    parameters may want their gradients, or look them up, so they stay."""
+    if argument.is_leaf and (isinstance(argument, torch.nn.Parameter) or argument.grad is not None):
+        return argument
+    return argument.detach().requires_grad_(argument.requires_grad).clone()

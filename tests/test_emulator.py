@@ -1,7 +1,11 @@
 """The emulator earns its trust: a kernel passes, and fails once one barrier, mask or wait is taken out."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -105,3 +109,43 @@ def test_a_fault_shows_in_any_order_of_threads(monkeypatch, name):
         with pytest.raises((AssertionError, mf.FusionError), match=fault.symptom) as caught:
             check_softmax(monkeypatch, fault.schedule, backend)
         assert not isinstance(caught.value, mf.CompileError)
+
+
+SHORT_OF_MEMORY = """
+import resource, torch, minifuser as mf
+from minifuser.scheduler.schedule import Schedule
+from tests.support import build
+
+x = torch.ones(1, 1 << 16)
+fusion = build(lambda x: mf.sum(x, 1), [x])
+few, many = (
+    mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=Schedule(lanes, 1, 1, hold="reread", cluster=n): s)
+    for lanes, n in ((32, 1), (1024, 8))
+)
+for executor in (few, many):
+    executor._call_for([x])
+few.runFusionWithInputs([x])
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+for spare in (100, 500, 2048):  # MiB, where the stacks alone take 2048
+    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), resource.RLIM_INFINITY))
+    try:
+        many.runFusionWithInputs([x])
+    except mf.FusionError as error:
+        print(error)
+    assert len(bytearray(50 << 20)) and few.runFusionWithInputs([x])[0] == 1 << 16
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+assert many.runFusionWithInputs([x])[0] == 1 << 16
+"""
+
+
+def test_too_little_memory_for_stacks_is_an_error_that_the_process_survives():
+    result = subprocess.run(
+        [sys.executable, "-c", SHORT_OF_MEMORY],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"MINIFUSER_EMULATE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("too little memory for the stacks of 8192 threads") == 3

@@ -4,11 +4,14 @@
 #include <setjmp.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <exception>
+#include <new>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -17,6 +20,7 @@ namespace {
 
 constexpr int WARP = 32, SHUFFLE_BYTES = 512, SHARED_MARGIN = 4096, POISON = 0xff;
 constexpr size_t STACK_BYTES = 256 * 1024;
+constexpr size_t SPARE_BYTES = 64 << 20;  // that the stacks must leave to the rest of the process
 
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Copy { void* to; char bytes[SHUFFLE_BYTES]; int size; };
@@ -33,7 +37,19 @@ struct Block {
   char* shared;
 };
 
+struct Mapping {
+  size_t bytes;
+  void* start;
+  explicit Mapping(size_t bytes)
+      : bytes(bytes), start(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+    if (start == MAP_FAILED) throw std::bad_alloc();
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(start, bytes); }
+};
+
 struct Fiber {
+  Mapping stack{STACK_BYTES};
   jmp_buf context;
   unsigned thread, commits;
   Block* block;
@@ -70,6 +86,15 @@ void sleep_on(const unsigned* word) {
 void fail(const char* message) {
   failure = message;
   yield();
+}
+
+// For use on a fiber, from which no exception may escape.
+template <class T> void append(std::vector<T>& items, const T& item) {
+  try {
+    return items.push_back(item);
+  } catch (const std::bad_alloc&) {
+  }
+  fail("the process is out of memory");
 }
 
 void arrive(Barrier& barrier, unsigned expected) {
@@ -120,7 +145,7 @@ void copy_async(void* to, const void* from, int bytes) {
   check_shared(to, bytes);
   if (reinterpret_cast<uintptr_t>(to) % bytes) fail("a misaligned access to shared memory");
   memset(to, POISON, bytes);
-  current->fetches.push_back({to, from, bytes, current->commits});
+  append(current->fetches, {to, from, bytes, current->commits});
 }
 
 void commit_copies() { ++current->commits; }
@@ -140,7 +165,7 @@ void send(int peer, void* to, const void* value, int bytes, char* barrier) {
   memcpy(letter.bytes, value, bytes);
   memset(letter.to, POISON, bytes);
   Mailbox& mailbox = target.mailboxes[(barrier - current->block->shared) / 8];
-  mailbox.letters.push_back(letter);
+  append(mailbox.letters, letter);
   mailbox.bytes += bytes, ++progress;
 }
 
@@ -162,16 +187,27 @@ void fiber_main() {
   }
 }
 
-bool add_fiber() {
-  void* stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (stack == MAP_FAILED) return false;
+void add_fiber() {
+  fibers.push_back(current = new Fiber);
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack = {stack, 0, STACK_BYTES};
+  start.uc_stack = {current->stack.start, 0, STACK_BYTES};
   makecontext(&start, fiber_main, 0);
-  fibers.push_back(current = new Fiber);
   if (!_setjmp(scheduler)) setcontext(&start);
-  return true;
+}
+
+void provide_fibers(size_t count) {
+  if (fibers.size() >= count) return;
+  const Mapping spare(SPARE_BYTES);
+  fibers.reserve(count);
+  while (fibers.size() < count) add_fiber();
+}
+
+void release_memory() {
+  for (Fiber* fiber : fibers) delete fiber;
+  fibers.clear();
+  std::vector<Block>().swap(blocks);
+  std::vector<Warp>().swap(warps);
 }
 
 bool resume(Fiber* fiber) {
@@ -232,16 +268,25 @@ extern "C" const char* run_grid(void (*entry)(Emulator*, const void*), const voi
   emulator = {{0}, {0}, {threads}, {grid}, nullptr, block_barrier, cluster_barrier, grid_barrier, shuffle, check,
               copy_async, commit_copies, wait_for_copies, send, receive, fail};
   kernel = entry, parameters = packed, spans = sizes, pointer_count = pointers, shared_bytes = shared, failure = nullptr;
-  while (fibers.size() < size_t(together) * threads) {
-    if (!add_fiber()) return "there is no memory for the threads' stacks";
+  // A thread's first throw allocates its record of exceptions, and aborts if it cannot. This makes it now.
+  [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions();
+  const size_t resident = size_t(together) * threads;
+  try {
+    provide_fibers(resident);
+    blocks.resize(together);
+    warps.resize(together * ((threads + WARP - 1) / WARP));
+    std::mt19937 random(seed);
+    std::vector<unsigned> order(grid / together);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    for (size_t n = 0; n < order.size() && !failure; ++n) run_together(order[n] * together, random);
+  } catch (const std::bad_alloc&) {
+    static char message[200];
+    snprintf(message, sizeof message,
+             "there is too little memory for the stacks of %zu threads, which take %zu MiB of address space. "
+             "Raise the limit (ulimit -v), or use a smaller input.", resident, resident * STACK_BYTES >> 20);
+    failure = message;
   }
-  blocks.resize(together);
-  warps.resize(together * ((threads + WARP - 1) / WARP));
-  std::mt19937 random(seed);
-  std::vector<unsigned> order(grid / together);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), random);
-  for (size_t n = 0; n < order.size() && !failure; ++n) run_together(order[n] * together, random);
-  if (failure) fibers.erase(fibers.begin(), fibers.begin() + size_t(together) * threads);  // they stopped mid-kernel
+  if (failure) release_memory();  // and with it the fibers that stopped mid-kernel
   return failure;
 }

@@ -1,5 +1,5 @@
-"""The two bare kernels of apex's fast layer norm, on rows x cols. They are for use inside an
-`autograd.Function`, and are not differentiable themselves."""
+"""The two bare kernels of the first version of apex's fast layer norm, on rows x cols. They are for use
+inside an `autograd.Function`, and are not differentiable themselves."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,6 +14,7 @@ from minifuser.ir.dtypes import compute_dtype
 from minifuser.ir.fusion import Fusion, FusionGuard, makeScalar, makeSymbolicTensor
 from minifuser.ir.value import Value
 from minifuser.nn.eligibility import can_fuse, in_pytorch
+from minifuser.nn.symbolic import is_symbolic, record_call
 from minifuser.runtime.executor import FusionExecutorCache
 
 Run: TypeAlias = Callable[[Sequence[Any]], list[Tensor]]
@@ -21,6 +22,8 @@ Run: TypeAlias = Callable[[Sequence[Any]], list[Tensor]]
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`(y, mu, rsigma)`. The statistics have shape [rows], and are fp32 unless `x` is fp64."""
+    if is_symbolic(x, gamma, beta, epsilon):
+        return record_call(ln_fwd, x, gamma, beta, epsilon)
     _, cols = _rows_and_cols("ln_fwd", x)
     _check("ln_fwd: gamma", gamma, (cols,))
     _check("ln_fwd: beta", beta, (cols,))
@@ -34,6 +37,8 @@ def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tens
 
 def ln_bwd(dy: Tensor, x: Tensor, mu: Tensor, rsigma: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(dx, dgamma, dbeta)`. The last two have the dtype of `gamma`."""
+    if is_symbolic(dy, x, mu, rsigma, gamma):
+        return record_call(ln_bwd, dy, x, mu, rsigma, gamma)
     rows, cols = _rows_and_cols("ln_bwd", x)
     _check("ln_bwd: dy", dy, (rows, cols))
     _check("ln_bwd: mu", mu, (rows,))

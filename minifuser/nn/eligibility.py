@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_dispatch_mode,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._prims_common import suggest_memory_format
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from minifuser.runtime.arguments import PLAIN_TENSORS
 from minifuser.runtime.emulator import is_emulating
@@ -17,6 +22,8 @@ _T = TypeVar("_T")
 
 _PLAIN_OR_ABSENT = PLAIN_TENSORS | {type(None)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_PRE_DISPATCH, _has_key = torch._C.DispatchKey.PreDispatch, torch._C._dispatch_tls_is_dispatch_key_included
 
 
 def can_fuse(x: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
@@ -31,14 +38,22 @@ def can_fuse(x: torch.Tensor, first: torch.Tensor | None, second: torch.Tensor |
             or x._is_zerotensor()  # some gradients are such zeros, with no memory
             or _are_functorch_transforms_active()
             or _is_tracing()
+            or _has_key(_PRE_DISPATCH)  # such a tracer's mode is not on the dispatch stack
         )
     )
+
+
+def is_recorded() -> bool:
+    """Whether this thread only traces its ops."""
+    if is_dynamo_compiling() or _has_key(_PRE_DISPATCH):
+        return True
+    return _len_torch_dispatch_stack() > 0 and any(map(_get_dispatch_mode, _TRACING_MODES))
 
 
 def in_pytorch(function: Callable[..., _T], *arguments: Any) -> _T:
     """Calls it, and counts a fallback unless a tracer is only recording the call."""
     result = function(*arguments)
-    if not is_compiling() and not _len_torch_dispatch_stack():
+    if not is_recorded():
         counts.fallbacks += 1
     return result
 

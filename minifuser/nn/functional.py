@@ -1,6 +1,6 @@
 """The norms of `torch.nn.functional`, with the same arguments, and apex's `ln_fwd` and `ln_bwd`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from minifuser.nn.apex import ln_bwd, ln_fwd
 from minifuser.nn.autograd import normalize
 from minifuser.nn.batch_statistics import fused_batch_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch
+from minifuser.nn.symbolic import is_symbolic, record_call
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "ln_bwd", "ln_fwd", "rms_norm"]
 
@@ -26,7 +27,9 @@ def layer_norm(
 ) -> Tensor:
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
     output = normalize(formulas.LayerNorm, (shape,), input, weight, bias, eps)
-    return in_pytorch(F.layer_norm, input, normalized_shape, weight, bias, eps) if output is None else output
+    if output is not None:
+        return output
+    return _unfused(layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(
@@ -35,7 +38,7 @@ def rms_norm(
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
     default_eps = _DOUBLE_EPS if getattr(input, "dtype", None) is torch.float64 else _FLOAT_EPS
     output = normalize(formulas.RMSNorm, (shape,), input, weight, None, default_eps if eps is None else eps)
-    return in_pytorch(F.rms_norm, input, normalized_shape, weight, eps) if output is None else output
+    return _unfused(rms_norm, F.rms_norm, input, normalized_shape, weight, eps) if output is None else output
 
 
 def group_norm(
@@ -46,7 +49,9 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     output = normalize(formulas.GroupNorm, (num_groups,), input, weight, bias, eps)
-    return in_pytorch(F.group_norm, input, num_groups, weight, bias, eps) if output is None else output
+    if output is not None:
+        return output
+    return _unfused(group_norm, F.group_norm, input, num_groups, weight, bias, eps)
 
 
 def batch_norm(
@@ -65,4 +70,9 @@ def batch_norm(
         )
         if output is not None:
             return output
-    return in_pytorch(F.batch_norm, input, running_mean, running_var, weight, bias, training, momentum, eps)
+    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
+    return _unfused(batch_norm, F.batch_norm, *arguments)
+
+
+def _unfused(ours: Callable[..., Tensor], torchs: Callable[..., Tensor], *arguments: object) -> Tensor:
+    return record_call(ours, *arguments) if is_symbolic(*arguments) else in_pytorch(torchs, *arguments)

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias, get_args
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 from minifuser.ir.dtypes import compute_dtype
 from minifuser.nn import formulas
@@ -18,6 +19,7 @@ from minifuser.nn.autograd import normalize
 from minifuser.nn.eligibility import in_pytorch
 from minifuser.nn.functional import layer_norm
 from minifuser.nn.modules import LayerNorm, LayerNorm2d
+from minifuser.nn.symbolic import record_call
 
 DtypeRule: TypeAlias = Literal["promoted", "input", "half weight"]  # as in Llama, Gemma and T5
 
@@ -47,13 +49,19 @@ class TransformersRMSNorm(torch.nn.RMSNorm):
         torch.nn.init.constant_(self.weight, 1 - self.offset)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight = hidden_states, self.weight
-        dtype = _output_dtype(self.dtype_rule, x.dtype, weight.dtype)
-        settings = self.normalized_shape, self.offset, dtype
-        output = normalize(formulas.RMSNorm, settings, x, weight, None, self.eps)
-        return (
-            in_pytorch(_torch_rms_norm, x, weight, self.eps, self.offset, dtype) if output is None else output
+        return _rms_norm(
+            hidden_states, self.normalized_shape, self.weight, self.eps, self.offset, self.dtype_rule
         )
+
+
+def _rms_norm(
+    x: Tensor, shape: tuple[int, ...], weight: Tensor, eps: float, offset: int, rule: DtypeRule
+) -> Tensor:
+    if isinstance(x, Proxy) or isinstance(weight, Proxy):
+        return record_call(_rms_norm, x, shape, weight, eps, offset, rule)
+    dtype = _output_dtype(rule, x.dtype, weight.dtype)
+    output = normalize(formulas.RMSNorm, (shape, offset, dtype), x, weight, None, eps)
+    return in_pytorch(_torch_rms_norm, x, weight, eps, offset, dtype) if output is None else output
 
 
 class TransformersLayerNorm2d(torch.nn.LayerNorm):

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from minifuser.errors import InputError
 from minifuser.nn import formulas
 from minifuser.nn.autograd import normalize
 from minifuser.nn.batch_statistics import cumulative_batch_norm, fused_batch_norm
-from minifuser.nn.eligibility import can_fuse, in_pytorch, is_channels_last
+from minifuser.nn.eligibility import can_fuse, in_pytorch, is_channels_last, is_recorded
 from minifuser.nn.functional import group_norm, layer_norm, rms_norm
+from minifuser.nn.symbolic import is_symbolic, record_call, record_module
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -35,23 +36,30 @@ class LayerNorm2d(torch.nn.LayerNorm):
     """Layer norm over the channels of N x C x H x W. The output has the memory format of the input."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim != 4 or (input.shape[1],) != self.normalized_shape:
-            raise InputError(
-                f"LayerNorm2d: expected N x C x H x W with [C] = {list(self.normalized_shape)}, "
-                f"got shape {list(input.shape)}"
-            )
-        weight, bias = self.weight, self.bias
-        if (output := normalize(formulas.LayerNorm2d, (), input, weight, bias, self.eps)) is not None:
-            return output
-        rows = input.permute(0, 2, 3, 1)
-        output = in_pytorch(F.layer_norm, rows, self.normalized_shape, weight, bias, self.eps).permute(
-            0, 3, 1, 2
+        return _layer_norm_2d(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def _layer_norm_2d(
+    x: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    if isinstance(x, Proxy):
+        return record_call(_layer_norm_2d, x, shape, weight, bias, eps)
+    if x.ndim != 4 or (x.shape[1],) != shape:
+        raise InputError(
+            f"LayerNorm2d: expected N x C x H x W with [C] = {list(shape)}, got shape {list(x.shape)}"
         )
-        return output if is_channels_last(input) else output.contiguous()
+    if (output := normalize(formulas.LayerNorm2d, (), x, weight, bias, eps)) is not None:
+        return output
+    if is_symbolic(weight, bias):
+        return record_call(_layer_norm_2d, x, shape, weight, bias, eps)
+    output = in_pytorch(F.layer_norm, x.permute(0, 2, 3, 1), shape, weight, bias, eps).permute(0, 3, 1, 2)
+    return output if is_channels_last(x) else output.contiguous()
 
 
 class _FusedBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_module(self, input, input.tracer)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         weight, bias, training = self.weight, self.bias, self.training
         mean = variance = batches = None
@@ -66,9 +74,9 @@ class _FusedBatchNorm(_BatchNorm):
             )
             if output is not None:
                 return output
-        elif (
-            is_compiling() and momentum is None and not (mean is None or variance is None or batches is None)
-        ):
+        elif isinstance(weight, Proxy):
+            return record_module(self, input, weight.tracer)
+        elif is_recorded() and momentum is None and not (mean is None or variance is None or batches is None):
             return cumulative_batch_norm(input, mean, variance, batches, weight, bias, self.eps)
         return in_pytorch(super().forward, input)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from minifuser.runtime.arguments import InputRules, byte_span
 from minifuser.runtime.cuda import tensor_guards
@@ -18,8 +18,9 @@ Shortcut: TypeAlias = Callable[[Any], list[Tensor] | None]
 
 
 def is_intercepted() -> bool:
-    """Whether torch must see each op, for a reason that no guard on tensors and dispatch keys notices."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+    """Whether torch must see each op, for a reason that no guard on tensors and dispatch keys notices.
+    `is_compiling` would be true while any thread compiles; every tracer but Dynamo has a dispatch mode."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
 
 
 def refuse(_: Any) -> None:

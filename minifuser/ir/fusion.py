@@ -16,6 +16,8 @@ from minifuser.ir.sizes import Symbol
 from minifuser.ir.value import Value, as_value, number
 
 MAX_RANK = 32
+MAX_FUSION_INPUTS = 1 << 13
+MAX_FUSION_VALUES = 1 << 18  # primitives, constants included; an op of a user's is a few of them
 
 _active: contextvars.ContextVar[Fusion | None] = contextvars.ContextVar("fusion", default=None)
 
@@ -39,6 +41,8 @@ class Fusion:
         self.inputs: list[Value] = []
         self.outputs: list[Output] = []
         self.updates: list[Update] = []
+        self._positions: dict[Value, int] = {}
+        self._written: set[int] = set()
 
     def addInput(self, value: Value) -> None:
         if not isinstance(value, Value) or value.op not in ("input", "scalar"):
@@ -50,6 +54,11 @@ class Fusion:
             raise GraphError(f"addInput: {value!r} was made under the FusionGuard of another fusion")
         if self._position(value) is not None:
             raise GraphError(f"addInput: {value!r} is already input {self._position(value)}")
+        if len(self.inputs) >= MAX_FUSION_INPUTS:
+            raise GraphError(
+                f"addInput: a fusion has at most {MAX_FUSION_INPUTS} inputs: split it into several"
+            )
+        self._positions[value] = len(self.inputs)
         self.inputs.append(value)
 
     def addOutput(self, value: Value, dim_order: Sequence[int] | None = None) -> None:
@@ -65,12 +74,13 @@ class Fusion:
         position = self._position(input)
         if position is None or input.op != "input":
             raise GraphError(f"aliasOutputToInput: expected a tensor input of this fusion, got {input!r}")
-        if any(update.position == position for update in self.updates):
+        if position in self._written:
             raise GraphError(f"aliasOutputToInput: input {position} is already written")
         value = as_value(value, "aliasOutputToInput").to(input.dtype)
         if value.op != "expand" or value.shape != input.shape:
             value = primitives.expand(value, input.shape)
         self.updates.append(Update(value, position))
+        self._written.add(position)
 
     def values(self) -> list[Value]:
         """The inputs, then all that the results need, operands first."""
@@ -81,10 +91,11 @@ class Fusion:
         """A copy that later additions to this fusion do not reach."""
         frozen = copy.copy(self)
         frozen.inputs, frozen.outputs, frozen.updates = self.inputs[:], self.outputs[:], self.updates[:]
+        frozen._positions, frozen._written = self._positions.copy(), self._written.copy()
         return frozen
 
     def _position(self, value: object) -> int | None:
-        return next((position for position, known in enumerate(self.inputs) if known is value), None)
+        return self._positions.get(value) if isinstance(value, Value) else None
 
     def __str__(self) -> str:
         """Python that rebuilds this graph as `fusion`."""

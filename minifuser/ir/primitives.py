@@ -166,7 +166,7 @@ def cat(*pieces: Value, dim: int) -> Value:
         others = [(a, b) for d, (a, b) in enumerate(zip(first.shape, piece.shape, strict=False)) if d != dim]
         if piece.ndim != first.ndim or piece.dtype != first.dtype or any(_differ(a, b) for a, b in others):
             raise GraphError(f"cat: {first!r} and {piece!r} may differ only in the size of dim {dim}")
-    length = sum((piece.shape[dim] for piece in pieces[1:]), first.shape[dim])
+    length = sizes.total(piece.shape[dim] for piece in pieces)
     return Value("cat", pieces, with_size(first.shape, dim, length), first.dtype, {"dim": dim})
 
 

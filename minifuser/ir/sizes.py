@@ -13,6 +13,9 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
+_BROADCAST_ARGUMENTS = 8
+_TERMS_IN_A_RUN = 32
+
 _serials = itertools.count()
 
 
@@ -43,8 +46,18 @@ class Call(Atom):
         super().__init__()
         self.function = function
         self.args = args
-        self.symbols: frozenset[Symbol] = frozenset().union(*map(symbols, args))
         self.nesting: int = 1 + max(map(nesting, args))
+        # A broadcast may have thousands of symbols, which few ask for. Other calls nest too deep to wait.
+        self._symbols = None if function == "broadcast" else self._collect_symbols()
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        if self._symbols is None:
+            self._symbols = self._collect_symbols()
+        return self._symbols
+
+    def _collect_symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*map(symbols, self.args))
 
     def __repr__(self) -> str:
         return f"{self.function}({', '.join(map(repr, self.args)) if self.nesting < 4 else '...'})"
@@ -129,7 +142,8 @@ _calls: weakref.WeakValueDictionary[tuple[str, Shape], Call] = weakref.WeakValue
 def call(function: str, *args: Size) -> Size:
     if all(isinstance(arg, int) for arg in args):
         return FUNCTIONS[function](*args)
-    return _calls.setdefault((function, args), Call(function, args)).expr
+    key = function, args
+    return (_calls.get(key) or _calls.setdefault(key, Call(function, args))).expr
 
 
 def floordiv(dividend: Size, divisor: Size) -> Size:
@@ -155,7 +169,26 @@ def broadcast(sizes: Iterable[Size]) -> Size:
     if len(distinct) <= 1:
         return next(iter(distinct), 1)
     fixed = [size for size in distinct if isinstance(size, int)]
-    return fixed[0] if fixed else call("broadcast", *distinct)
+    return fixed[0] if fixed else call("broadcast", *_bundled(list(distinct)))
+
+
+def _bundled(sizes: list[Size]) -> list[Size]:
+    """Many sizes to broadcast as a few, by nesting those of equal depth. The last term of a long sum then
+    costs about as much as the first."""
+    if len(sizes) <= _BROADCAST_ARGUMENTS:
+        return sizes
+    by_depth: dict[int, list[Size]] = {}
+    for size in sizes:
+        by_depth.setdefault(nesting(size), []).append(size)
+    result: list[Size] = []
+    for alike in by_depth.values():
+        is_full = len(alike) > _BROADCAST_ARGUMENTS
+        result += [call("broadcast", *alike[:-1]), alike[-1]] if is_full else alike
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _collect(term for size in sizes for term in terms(size).items())
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -178,10 +211,10 @@ def from_terms(found: Terms) -> Size:
 
 
 def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Size:
-    total: dict[Monomial, int] = {}
+    found: dict[Monomial, int] = {}
     for monomial, coefficient in pairs:
-        total[monomial] = total.get(monomial, 0) + coefficient
-    return from_terms({monomial: coefficient for monomial, coefficient in total.items() if coefficient})
+        found[monomial] = found.get(monomial, 0) + coefficient
+    return from_terms({monomial: coefficient for monomial, coefficient in found.items() if coefficient})
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -254,10 +287,7 @@ def substitute(size: Size, replace: Callable[[Atom], Size]) -> Size:
         return size
     if (atom := as_atom(size)) is not None:
         return replace(atom)
-    total: Size = 0
-    for monomial, coefficient in size.terms.items():
-        total = total + product(map(replace, monomial)) * coefficient
-    return total
+    return total(product(map(replace, monomial)) * scale for monomial, scale in size.terms.items())
 
 
 def evaluate(size: Size, values: dict[Atom, int]) -> int:
@@ -281,5 +311,8 @@ def render(size: Size, name: Callable[[Atom], str]) -> str:
         if abs(coefficient) != 1 or not factors:
             factors.append(str(abs(coefficient)))
         parts.append(("- " if coefficient < 0 else "+ ") + " * ".join(factors))
+    while len(parts) > _TERMS_IN_A_RUN:  # Python's compiler recurses over the terms of a sum
+        runs = range(0, len(parts), _TERMS_IN_A_RUN)
+        parts = [f"+ (0 {' '.join(parts[start : start + _TERMS_IN_A_RUN])})" for start in runs]
     text = " ".join(parts) or "+ 0"
     return text[2:] if text[0] == "+" else "-" + text[2:]

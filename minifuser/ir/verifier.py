@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes
 from minifuser.ir.elementwise import ELEMENTWISE, Rule
-from minifuser.ir.fusion import MAX_RANK, Fusion
+from minifuser.ir.fusion import MAX_FUSION_VALUES, MAX_RANK, Fusion
 from minifuser.ir.sizes import Expr, Symbol
 from minifuser.ir.value import Value
 
@@ -30,9 +30,14 @@ def size_scalars(fusion: Fusion) -> frozenset[int]:
 def verify(fusion: Fusion) -> None:
     if not fusion.outputs and not fusion.updates:
         raise GraphError("the fusion has no outputs: call addOutput or aliasOutputToInput")
+    values = fusion.values()
+    if len(values) > MAX_FUSION_VALUES:
+        raise GraphError(
+            f"a fusion has at most {MAX_FUSION_VALUES} values, got {len(values)}: split it into several"
+        )
     inputs = set(fusion.inputs)
     bound: set[Symbol] = set()
-    for value in fusion.values():
+    for value in values:
         if value in inputs:
             bound.update(*map(sizes.symbols, (*value.shape, *attribute_sizes(value))))
         elif value.op in ("input", "scalar"):

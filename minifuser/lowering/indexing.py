@@ -34,20 +34,21 @@ def variables(*exprs: Size) -> frozenset[Variable]:
 
 def bearing_on(index: Size, mask: Mask) -> Mask:
     """The entries that can keep `index` in range: those tied to it by shared variables."""
-    reached = variables(index)
-    for _ in mask:
-        reached = reached.union(*(found for found in map(variables, mask) if found & reached))
-    return tuple(entry for entry in mask if variables(entry) & reached)
+    if not mask:
+        return mask
+    reached, used = variables(index), list(map(variables, mask))
+    while (wider := reached.union(*(found for found in used if found & reached))) != reached:
+        reached = wider
+    return tuple(entry for entry, found in zip(mask, used, strict=True) if found & reached)
 
 
 def linear_form(expr: Size) -> dict[Atom | None, Size]:
     """The coefficient of each variable and quotient; under None, the rest. Indices are linear in those."""
-    form: dict[Atom | None, Size] = {}
+    form: dict[Atom | None, dict[sizes.Monomial, int]] = {}
     for monomial, scale in sizes.terms(expr).items():
         atom = next((atom for atom in monomial if varies(atom)), None)
-        coefficient = sizes.from_terms({tuple(other for other in monomial if other is not atom): scale})
-        form[atom] = form.get(atom, 0) + coefficient
-    return form
+        form.setdefault(atom, {})[tuple(other for other in monomial if other is not atom)] = scale
+    return {atom: sizes.from_terms(terms) for atom, terms in form.items()}
 
 
 def inside_quotient(variable: Variable, expr: Size) -> bool:

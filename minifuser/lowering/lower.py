@@ -14,6 +14,7 @@ from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.concretize import ConcreteGraph
 from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis, Index, Mask, Variable
+from minifuser.lowering.paths import count_paths
 from minifuser.lowering.placement import Placement
 from minifuser.lowering.signature import Buffer
 
@@ -22,6 +23,9 @@ MAX_VALUES = 600
 MAX_BUFFERS = 48
 MAX_REDUCTIONS = 16
 MAX_NESTED_DIVISIONS = 3
+MAX_PATHS = 4096
+
+_TOO_MANY_INDICES = "the kernel would compute the same tensors at too many indices"
 
 ACCUMULATORS = {
     "sum": "Sum",
@@ -54,6 +58,12 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
     buffers = len(targets) + sum(is_leaf(node) or node.op == "input" for node in nodes)
     if len(nodes) > MAX_VALUES or buffers > MAX_BUFFERS or len(reductions) > MAX_REDUCTIONS:
         raise Refusal("the kernel would be too large")
+
+    paths: dict[Node, int] = {}
+    for node in nodes:
+        paths[node] = 1 if is_leaf(node) else count_paths(node, paths)
+    if max(paths.values()) > MAX_PATHS:  # spares a walk that would only find the same
+        raise Refusal(_TOO_MANY_INDICES)
 
     # Whatever can serve as the anchor is the largest tensor for all sizes, so this needs no guard.
     candidates = [node.operands[0] for node in reductions] or list(targets)
@@ -140,7 +150,7 @@ class _Walk:
             answer = self.results.get(needed)
             if answer is None:
                 if len(self.results) > 2 * MAX_VALUES:
-                    raise Refusal("the kernel would compute the same tensors at too many indices")
+                    raise Refusal(_TOO_MANY_INDICES)
                 stack.append((needed, self._visit(*needed)))
         assert isinstance(answer, Scalar)
         return answer

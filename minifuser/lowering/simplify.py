@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from minifuser.ir import dtypes
+from minifuser.ir import dtypes, sizes
 from minifuser.ir.dtypes import Number
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node
@@ -54,6 +54,12 @@ class GraphBuilder:
     def take_slice(self, x: Node, dim: int, start: Size, length: Size, step: int) -> Node:
         if (start, length) == (0, x.shape[dim]):
             return x
+        if x.op == "cat" and x.attrs["dim"] == dim and (step == 1 or length == 1):
+            offset: Size = 0
+            for piece in x.operands:
+                if (start, length) == (offset, piece.shape[dim]):
+                    return piece
+                offset = offset + piece.shape[dim]
         shape = with_size(x.shape, dim, length)
         return self.node("take_slice", [x], shape, x.dtype, dim=dim, start=start, step=step)
 
@@ -64,7 +70,7 @@ class GraphBuilder:
         if len(pieces) > MAX_CAT_PIECES:
             runs = range(0, len(pieces), MAX_CAT_PIECES)
             return self.cat([self.cat(pieces[start : start + MAX_CAT_PIECES], dim) for start in runs], dim)
-        length = sum((piece.shape[dim] for piece in pieces[1:]), pieces[0].shape[dim])
+        length = sizes.total(piece.shape[dim] for piece in pieces)
         return self.node("cat", pieces, with_size(pieces[0].shape, dim, length), pieces[0].dtype, dim=dim)
 
     def reduce(self, x: Node, shape: Shape, dtype: torch.dtype, function: str, dims: tuple[int, ...]) -> Node:

@@ -158,11 +158,7 @@ def _tracking_norm(
 
 def _write_back(op: str, updates: Sequence[Value], **targets: Value | None) -> None:
     for update, (name, target) in zip(updates, targets.items(), strict=False):
-        if (
-            target is None
-            or target.op != "input"
-            or not any(target is added for added in target.attrs["fusion"].inputs)
-        ):
+        if target is None or target.op != "input" or target.attrs["fusion"]._position(target) is None:
             raise GraphError(f"{op}: {name} is updated in place: pass it to addInput first; got {target!r}")
         target.attrs["fusion"].aliasOutputToInput(update, target)
 

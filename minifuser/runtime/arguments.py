@@ -77,14 +77,20 @@ class InputRules:
         device = self._device(inputs) if self._shaped is None else entries[self._shaped][4]
         if not self.written or device.type == "meta":
             return Context(device, _NOTHING)
-        ranges = {position: _byte_range(inputs[position]) for position in self.tensors}
-        overlapping = (
-            position
-            for position in self.written
-            for other, (start, end) in ranges.items()
-            if other != position and start < ranges[position][1] and ranges[position][0] < end
-        )
-        return Context(device, frozenset(overlapping))
+        tensors = [inputs[position] for position in self.tensors]
+        starts, spans = [x.data_ptr() for x in tensors], list(map(byte_span, tensors))
+        return Context(device, self.overlapping(starts, spans))
+
+    def overlapping(self, starts: Sequence[int], spans: Sequence[int]) -> frozenset[int]:
+        """The written inputs that share memory with another, given the bytes of each tensor input."""
+        found = []
+        reach, furthest = 0, -1  # where the tensors so far end, and which one does so
+        for start, span, position in sorted(zip(starts, spans, self.tensors, strict=True)):
+            if span > 0 and start < reach:
+                found += [furthest, position]
+            if start + span > reach:
+                reach, furthest = start + span, position
+        return frozenset(found).intersection(self.written) if found else _NOTHING
 
     def _device(self, inputs: Sequence[Any]) -> torch.device:
         """As in torch, a 0-d CPU tensor goes with any device."""
@@ -139,7 +145,3 @@ def element_span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def byte_span(tensor: torch.Tensor) -> int:
     return element_span(tensor.shape, tensor.stride()) * tensor.itemsize
-
-
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + byte_span(tensor)

@@ -16,6 +16,8 @@ from minifuser.runtime.launch import Plan
 # It may refuse a call that it could have run, and holds no tensor.
 Shortcut: TypeAlias = Callable[[Any], list[Tensor] | None]
 
+_FEW_WRITTEN = 4  # up to here, comparing each with every other tensor is quicker than sorting
+
 
 def is_intercepted() -> bool:
     """Whether torch must see each op, for a reason that no guard on tensors and dispatch keys notices.
@@ -27,23 +29,31 @@ def refuse(_: Any) -> None:
     return None
 
 
+def _apart(rules: InputRules) -> list[str]:
+    """Conditions under which no written input shares memory with another."""
+    if len(rules.written) > _FEW_WRITTEN:
+        starts, spans = ("".join(f"{name}{n}, " for n in rules.tensors) for name in ("at", "span"))
+        return [f"not rules.overlapping(({starts}), ({spans}))"]
+    pairs = {(min(a, b), max(a, b)) for a in rules.written for b in rules.tensors if a != b}
+    return [f"not -span{a} < at{a} - at{b} < span{b}" for a, b in sorted(pairs)]
+
+
 def compile_shortcut(rules: InputRules) -> Callable[[Sequence[Any], Plan], Shortcut]:
     """Gives a function from example inputs, and the plan for them, to their shortcut."""
     if tensor_guards is None or not rules.tensors:
         return lambda _inputs, _plan: refuse
     count = len(rules.declared)
-    scalars = [n for n in range(count) if n not in rules.tensors]
+    scalars = sorted(set(range(count)).difference(rules.tensors))
     remembered = {f"low{n}": f"(at{n} & 15 if (at{n} := x{n}.data_ptr()) else None)" for n in rules.tensors}
     remembered |= {f"type{n}": f"type(x{n})" for n in scalars}
     remembered |= {f"value{n}": f"x{n}" for n in rules.by_value}
     conditions = [f"{expression} == {name}" for name, expression in remembered.items()]
     if rules.written:
         remembered |= {f"span{n}": f"byte_span(x{n})" for n in rules.tensors}
-    pairs = {(min(a, b), max(a, b)) for a in rules.written for b in rules.tensors if a != b}
-    conditions += [f"not -span{a} < at{a} - at{b} < span{b}" for a, b in sorted(pairs)]
+        conditions += _apart(rules)
     names, tensors = ("".join(f"x{n}, " for n in positions) for positions in (range(count), rules.tensors))
-    addresses = "".join("0, " if n in scalars else f"at{n}, " for n in range(count))
-    namespace: dict[str, Any] = {"tensor_guards": tensor_guards, "byte_span": byte_span}
+    addresses = "".join(f"at{n}, " if x.op == "input" else "0, " for n, x in enumerate(rules.declared))
+    namespace: dict[str, Any] = {"tensor_guards": tensor_guards, "byte_span": byte_span, "rules": rules}
     exec(
         f"""\
 def shortcut_for(inputs, plan):

@@ -16,9 +16,10 @@ from minifuser.lowering.body import Body
 from minifuser.lowering.concretize import ConcreteGraph
 from minifuser.lowering.inplace import can_write_in_place
 from minifuser.lowering.layout import dense_strides
-from minifuser.lowering.lower import MAX_BUFFERS, MAX_VALUES, Refusal, lower
+from minifuser.lowering.lower import Refusal, lower
 from minifuser.lowering.signature import Buffer
 from minifuser.lowering.simplify import VIEWS, is_exact
+from minifuser.scheduler import cuts
 from minifuser.scheduler.column_sums import column_sum_capacity
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.problem import state_bytes
@@ -49,8 +50,9 @@ class _Segmenter:
     segments: list[Segment] = field(default_factory=list)
     buffers: dict[Node, Buffer] = field(default_factory=dict)
     owner: dict[Node, int] = field(default_factory=dict)  # the segment that stores a node
-    seen_by: dict[Node, list[int]] = field(default_factory=dict)  # those that compute or load it
-
+    seen_by: dict[Node, set[int]] = field(default_factory=dict)  # those that compute or load it
+    refused: set[tuple[Node, Segment]] = field(default_factory=set)  # stores that a segment cannot add
+    newly_seen: list[Node] = field(default_factory=list)
     broadcast_later: set[Node] = field(default_factory=set)
 
     def run(self) -> list[Segment]:
@@ -105,13 +107,22 @@ class _Segmenter:
         """An output that no kernel has to do with yet waits for the one that computes its value anyway."""
         consumed = {operand for node in nodes if node.op != "output" for operand in node.operands}
         waiting: dict[Node, list[Node]] = {}
+        order = {node: position for position, node in enumerate(nodes)}
+        unrelated: set[Node] = set()  # spares a chain of waiting outputs from walking it once for each
         for root in (node for node in nodes if node.op in ("reduce", "output")):
-            if root.op == "output" and root.operands[0] in consumed and not self._related(root):
-                waiting.setdefault(root.operands[0], []).append(root)
+            value = root.operands[0]
+            may_wait = root.op == "output" and value in consumed and value not in self.seen_by
+            cone = topological([root], lambda x: x in unrelated or x in self.owner) if may_wait else []
+            if may_wait and not any(node.shape and node in self.seen_by for node in cone):
+                waiting.setdefault(value, []).append(root)
+                unrelated.update(cone)
             else:
                 self._place(root)
-            for value in [value for value in waiting if value in self.seen_by]:
-                for output in waiting.pop(value):
+            while self.newly_seen:
+                ready = [output for value in self.newly_seen for output in waiting.pop(value, ())]
+                self.newly_seen.clear()
+                unrelated.clear()
+                for output in sorted(ready, key=order.__getitem__):
                     self._place(output)
         assert not waiting
 
@@ -119,15 +130,22 @@ class _Segmenter:
         """The segments that compute or load a tensor that `root` needs."""
         return {index for node in self._cone(root) if node.shape for index in self.seen_by.get(node, ())}
 
-    def _place(self, root: Node) -> None:
-        pending = [(root, "")]
+    def _place(self, root: Node, reason: str = "", may_join: bool = True) -> None:
+        pending = [(root, reason)]
         while pending:
             node, reason = pending[-1]
             try:
-                self._join_or_start(node, reason)
+                if node not in self.owner:
+                    (self._join_or_start if may_join else self._start)(node, reason)
                 pending.pop()
-            except Refusal as refusal:  # even alone it does not lower, so a part of it becomes a root
-                pending.append((self._cut_point(node), str(refusal)))
+            except Refusal as refusal:  # even alone it does not lower, so parts of it become roots
+                before = len(self.owner)
+                for piece, repeats_work in cuts.pieces(node, self.owner):
+                    self._place(piece, str(refusal), may_join=not repeats_work)
+                if len(self.owner) == before:
+                    if (middle := cuts.middle(node, self.owner)) is None:
+                        raise CompileError(f"{_name(node)} does not lower, even alone") from refusal
+                    pending.append((middle, str(refusal)))
 
     def _join_or_start(self, root: Node, reason: str) -> None:
         related = self._related(root)
@@ -142,11 +160,14 @@ class _Segmenter:
                 return self._extend(index, root)
             except Refusal as refusal:
                 reason = reason or f"{_name(root)}: {refusal}"
+        return self._start(root, reason)
+
+    def _start(self, root: Node, reason: str) -> None:
         self._store_what_pays(root, before=len(self.segments))
         started = self._lower({root: self._buffer(root)}, self._sources(root, len(self.segments)))
         started.reason = reason or "it shares no tensor with an earlier kernel" * bool(self.segments)
         self.segments.append(started)
-        return self._record(len(self.segments) - 1, root)
+        self._record(len(self.segments) - 1, root)
 
     def _sources(self, root: Node, index: int) -> dict[Node, Buffer]:
         return {node: self.buffers[node] for node in self._cone(root) if self.owner.get(node, index) < index}
@@ -161,8 +182,9 @@ class _Segmenter:
 
     def _record(self, index: int, root: Node) -> None:
         for node in self._cone(root):
-            if index not in self.seen_by.setdefault(node, []):
-                self.seen_by[node].append(index)
+            if node not in self.seen_by:
+                self.newly_seen.append(node)
+            self.seen_by.setdefault(node, set()).add(index)
         self.owner[root] = index
 
     def _store_what_pays(self, root: Node, before: int) -> None:
@@ -178,6 +200,8 @@ class _Segmenter:
                 stack.extend(node.operands)
 
     def _try_storing(self, node: Node, home: int) -> bool:
+        if (node, self.segments[home]) in self.refused:
+            return False
         outputs = (
             b for t, b in self.segments[home].targets.items() if t.op == "output" and t.operands[0] is node
         )
@@ -204,48 +228,22 @@ class _Segmenter:
         try:
             self._extend(home, node)
         except Refusal:
+            self.refused.add((node, self.segments[home]))
             return False
         return True
-
-    def _cut_point(self, root: Node) -> Node:
-        """The value whose own cone is nearest to half of `root`'s, or to half of what a kernel holds."""
-        cone = self._cone(root)
-        members: dict[Node, int] = {}  # each cone as a bit set
-        loads = 0
-        for bit, node in enumerate(cone):
-            members[node] = 1 << bit
-            if node in self.owner or node.op == "input":
-                loads |= members[node]
-            for operand in () if node in self.owner else node.operands:
-                members[node] |= members[operand]
-
-        def fill(node: Node) -> float:
-            return max(
-                members[node].bit_count() / MAX_VALUES, (members[node] & loads).bit_count() / MAX_BUFFERS
-            )
-
-        options = [
-            node for node in cone[:-1] if node.operands and node not in self.owner and node.op != "expand"
-        ]
-        if not options:
-            raise CompileError(f"{_name(root)} does not lower, even alone")
-        goal = min(fill(root), 1) / 2
-        return min(options, key=lambda node: abs(fill(node) - goal))
 
     def _protect_inputs(self) -> None:
         """An update that some read might see goes to a temporary, and is copied in at the end."""
         copies = []
+        last_reader = {x.buffer: n for n, each in enumerate(self.segments) for x in each.body.having("load")}
         for update in self.graph.results:
             target = update.attrs["buffer"]
             if target.role != "input":
                 continue
             index = self.owner.get(update, 0)
             old = self.segments[index]
-            read_later = any(
-                x.buffer is target for later in self.segments[index + 1 :] for x in later.body.having("load")
-            )
             if (
-                not read_later
+                last_reader.get(target, index) <= index
                 and target.position not in self.graph.overlapping
                 and can_write_in_place(old.body, target)
             ):

@@ -242,7 +242,7 @@ POINTWISE: dict[Any, Rule] = {
     aten.rsub: lambda x, other, alpha=1: ops.sub(other, x, alpha=alpha),
     aten.scalar_tensor: lambda value, dtype: ops.full((), value, dtype),
     aten.sgn: ops.sign,
-    aten.threshold_backward: lambda dy, x, threshold: ops.where(x <= threshold, 0, dy),
+    aten.threshold_backward: lambda dy, x, threshold: ops.where(widen(x) <= threshold, 0, dy),
     aten.true_divide: ops.div,
     aten.zero: lambda x: ops.full(x.shape, 0, x.dtype),
     aten.zeros: lambda shape, dtype: ops.full(shape, 0, dtype),

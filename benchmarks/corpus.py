@@ -4,8 +4,9 @@
     python -m benchmarks.corpus record /tmp/after
     python -m benchmarks.corpus compare /tmp/before /tmp/after
 
-A record has each kernel's source, registers, spills and a hash of its machine code. Besides the heuristic's picks
-for the three suites, it has a seeded sample of the legal schedules of each case of tests/test_schedules.py.
+A record has each kernel's source, registers, spills and a hash of its machine code. Besides the heuristic's
+picks for the three suites, it has a seeded sample of the legal schedules of each case of
+tests/test_schedules.py.
 """
 
 import argparse
@@ -76,7 +77,10 @@ def compare(options):
             verdict = "the same" if old["source"] == new["source"] else "the same machine code"
         else:
             verdict = "changed"
-            print(f"{name}:", ", ".join(f"{key} {old[key]} -> {new[key]}" for key in old if old[key] != new[key]))
+            print(
+                f"{name}:",
+                ", ".join(f"{key} {old[key]} -> {new[key]}" for key in old if old[key] != new[key]),
+            )
         verdicts[verdict] += 1
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     return any(not verdict.startswith("the same") for verdict in verdicts)

@@ -24,6 +24,8 @@ from minifuser.runtime.cuda import device_model
 from minifuser.runtime.program import build_program
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.heuristics import pick_schedule
+from minifuser.scheduler.resources import has_owners
+from minifuser.scheduler.schedule import Spans, Streamed
 from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, assert_within_contract, build, copy_of, flatten
 from tests.test_schedules import CASES, features
@@ -45,10 +47,10 @@ def choose(model):
         (problem,) = program.problems(program.bind(signature))
         schedules, kind = legal_schedules(problem, model), kind_of(problem.traits)
         sample = random.Random(name).sample(schedules, min(CANDIDATES, len(schedules)))
-        for s in (*sample, *(each for each in schedules if each.spans)):
-            team = s.cluster > 1, s.spread, s.warps > 1, s.has_owners
+        for s in (*sample, *(each for each in schedules if each.mover == Spans())):
+            team = type(s.blocks), s.hold == Streamed(), s.warps > 1, has_owners(problem.traits, s)
             shares = problem.traits.exchanges > 0
-            options[name, s] = {(kind, team), *((shares, feature) for feature in features(s))}
+            options[name, s] = {(kind, team), *((shares, feature) for feature in features(s, problem.traits))}
     missing, chosen = set().union(*options.values()), []
     while missing:
         chosen.append(max(options, key=lambda key: (len(options[key] & missing), -key[1].threads)))

@@ -18,17 +18,19 @@ from minifuser.runtime import nvrtc
 from minifuser.runtime.executor import backend_for
 from minifuser.runtime.launch import Planner
 from minifuser.scheduler.device import REGISTERS_PER_SM
-from minifuser.scheduler.schedule import tile_of, why_illegal
+from minifuser.scheduler.legality import why_illegal
+from minifuser.scheduler.resources import patch_of
+from minifuser.scheduler.schedule import Grid, Held, Resident, Shared, Spans, Streamed
 from minifuser.scheduler.space import legal_schedules
 
 MAX_SPILLED_BYTES = 64
 
 
 def is_plausible(s, problem):
-    traits = problem.traits
-    loaded = sum(tile_of(access, s).bytes for access in traits.streamed) * s.items
+    traits, is_held, is_resident = problem.traits, isinstance(s.hold, Held), isinstance(s.walk, Resident)
+    loaded = sum(patch_of(access, s).bytes for access in traits.streamed) * s.items
     sums = traits.column_state_bytes * s.items * s.vector
-    registers = (loaded * (s.hold != "shared") + sums) // 4
+    registers = (loaded * (not isinstance(s.hold, Shared)) + sums) // 4
     used = problem.width / (-(-problem.width // (s.block_columns * s.cluster)) * s.block_columns * s.cluster)
     return (
         s.threads >= 128
@@ -39,14 +41,14 @@ def is_plausible(s, problem):
             s.cluster == 1
             or (s.threads * loaded >= 8192 and s.lanes >= 32 and (s.teams == 1 or s.across_rows))
         )
-        and (s.hold != "reread" or traits.reading_passes == 1 or problem.width * s.bundle >= 4096)
-        and s.online == (s.hold == "reread" and traits.online_exchanges < traits.exchanges)
+        and (is_held or traits.reading_laps == 1 or problem.width * traits.bundle >= 4096)
+        and s.online == (not is_held and traits.online_exchanges < traits.exchanges)
         and (s.across_rows or traits.columns_contiguous)
-        and (not s.row_loop or traits.column_state_bytes or s.stages > 1)
+        and (not is_resident or traits.column_state_bytes or s.stages > 1)
         and (s.threads <= 512 or s.teams == 1 or s.across_rows or traits.column_state_bytes)
-        and (s.stages < 4 or s.hold == "reread")
-        and (s.stages != 1 or not s.row_loop)
-        and (traits.exchanges or s.spread or s.spans)
+        and (s.stages < 4 or not is_held)
+        and (s.stages != 1 or not is_resident)
+        and (traits.exchanges or s.hold == Streamed() or s.mover == Spans())
     )
 
 
@@ -87,8 +89,13 @@ class Search:
         capped = [s for s in capped if why_illegal(s, self.problem, self.program.device) is None]
 
         def differences(a, b):
-            fields = set(a._fields) - {"blocks_per_sm", "teams" if a.threads == b.threads else ""}
-            return sum(getattr(a, f) != getattr(b, f) for f in fields if f != "items" or a.hold == "reread")
+            ignored = {
+                "blocks_per_sm",
+                "teams" * (a.threads == b.threads),
+                "items" * isinstance(a.hold, Held),
+            }
+            ours, theirs = a.settings(), b.settings()
+            return sum(ours.get(name) != theirs.get(name) for name in (ours | theirs).keys() - ignored)
 
         def distance(s):
             return draw.random() + min(differences(s, near) for near in best)
@@ -97,7 +104,10 @@ class Search:
 
     def register_caps(self, schedule):
         fit = REGISTERS_PER_SM // (schedule.threads * self.results[schedule]["registers"])
-        return {fit + 1, fit * 3 // 2, *((1, fit // 2) if schedule.row_loop or schedule.spread else ())} - {0}
+        stays = (
+            isinstance(schedule.walk, Resident) or schedule.blocks == Grid() or schedule.hold == Streamed()
+        )
+        return {fit + 1, fit * 3 // 2, *((1, fit // 2) if stays else ())} - {0}
 
     def submit(self, pool, count):
         jobs = []

@@ -13,8 +13,10 @@ import pytest
 import torch
 
 import minifuser as mf
+from minifuser.scheduler.device import TINY
+from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, build, check_run
-from tests.test_schedules import covering, executor_with, schedules_of
+from tests.test_schedules import covering, executor_with, problem_of
 
 RUNS_ALL = DEVICE == "cuda" or os.environ.get("MINIFUSER_COMBINERS") == "all"
 FLOATS = [torch.float32, torch.float64, torch.bfloat16]
@@ -120,14 +122,15 @@ def cases(layouts, dtypes, emulated):
 def check_schedules(formula, layout, inputs, seed, wanted=lambda schedule: True, largest_term=None):
     inputs = [laid_out(x, layout) for x in inputs]
     fusion = build(lambda *values: formula(mf, layout, *values), inputs)
+    problem = problem_of(fusion, inputs)
     small = [
         s
-        for s in schedules_of(fusion, inputs)
+        for s in legal_schedules(problem, TINY)
         if wanted(s) and s.items * s.vector * s.row_vector <= MAX_ELEMENTS_PER_THREAD
     ]
-    assert {s.bundle for s in small} == {layout.bundle}
+    assert small and problem.traits.bundle == layout.bundle
     failures = []
-    for schedule in covering(small, seed, extra=0)[: None if RUNS_ALL else 1]:
+    for schedule in covering(small, problem.traits, seed, extra=0)[: None if RUNS_ALL else 1]:
         executor = executor_with(fusion, schedule)
         try:
             check_run(executor, lambda *tensors: formula(torch, layout, *tensors), inputs, None, largest_term)

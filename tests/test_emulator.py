@@ -15,17 +15,17 @@ import minifuser as mf
 from minifuser.runtime import executor
 from minifuser.runtime.emulator import Emulator
 from minifuser.scheduler.device import TINY
-from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.schedule import Cluster, Grid, Reread, Resident, Schedule, Shared, Spans
 from tests.support import DEVICE, assert_within_contract, build, randn
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not shutil.which("g++"), reason="needs g++")
 
 # Each leaves threads past the last row and past the last column of a 5 x 328 input.
-BLOCK = Schedule(lanes=64, teams=2, items=2, vector=4)
-STAGED = BLOCK._replace(hold="shared", stages=2, row_loop=True)
-CLUSTER = BLOCK._replace(items=1, cluster=2)
-GRID = BLOCK._replace(teams=4, items=1, hold="reread", spread=True)  # two tiles, two blocks to each
-SPANS = Schedule(lanes=32, teams=4, items=12, hold="shared", stages=1, spans=True)
+BLOCK = Schedule().split(lanes=64, teams=2, items=2, vector=4)
+STAGED = BLOCK._replace(hold=Shared(), walk=Resident(prefetch=1))
+CLUSTER = BLOCK.split(items=1, blocks=Cluster(2))
+GRID = BLOCK.split(teams=4, items=1, blocks=Grid())._replace(hold=Reread())  # two tiles, two blocks to each
+SPANS = Schedule(hold=Shared(), mover=Spans()).split(lanes=32, teams=4, items=12)
 
 WRONG_VALUES = "differ; at"
 
@@ -113,14 +113,14 @@ def test_a_fault_shows_in_any_order_of_threads(monkeypatch, name):
 
 SHORT_OF_MEMORY = """
 import resource, torch, minifuser as mf
-from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.schedule import Cluster, Reread, Schedule
 from tests.support import build
 
-x = torch.ones(1, 1 << 16)
+x, base = torch.ones(1, 1 << 16), Schedule(hold=Reread())
 fusion = build(lambda x: mf.sum(x, 1), [x])
 few, many = (
-    mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=Schedule(lanes, 1, 1, hold="reread", cluster=n): s)
-    for lanes, n in ((32, 1), (1024, 8))
+    mf.FusionExecutorCache(fusion, heuristic=lambda *_, s=s: s)
+    for s in (base.split(lanes=32), base.split(lanes=1024, blocks=Cluster(8)))
 )
 for executor in (few, many):
     executor._call_for([x])

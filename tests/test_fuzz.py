@@ -51,7 +51,7 @@ def draw_options(choose):
         def heuristic(problem, device_model):
             draw, kinds = random.Random(pick), defaultdict(list)
             for schedule in legal_schedules(problem, device_model):  # so that rare kinds get their turn
-                kinds[schedule.spans, schedule.shifted].append(schedule)
+                kinds[schedule.mover].append(schedule)
             return draw.choice(draw.choice(list(kinds.values())))
 
         options["heuristic"] = heuristic

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import minifuser as mf
 from minifuser.scheduler.device import H100, TINY
+from minifuser.scheduler.schedule import Spans
 from tests.support import build, check, check_run, randn, run, to_device
 
 bf16 = torch.bfloat16
@@ -114,7 +115,7 @@ def test_a_reduction_over_bundles(any_size, function):
 
     x = 1 + randn(70, 5, 3) / 64
     executor = check(lambda x: getattr(mf, function)(x, (0, 2)), formula, [x], launches=1)
-    assert executor.explain([x]).segments[0].schedule.bundle == 3
+    assert executor.explain([x]).segments[0].bundle == 3
     check_run(executor, formula, [1 + randn(70, 4, 6) / 64], launches=1)
 
 
@@ -136,7 +137,7 @@ def test_batch_norm_of_small_images_updates_each_statistic_once(any_size, model)
     inputs = [randn(33, 12, 7, 7), *(randn(12, seed=seed).abs() for seed in range(1, 5))]
     executor = mf.FusionExecutorCache(build(fused, inputs), device_model=model)
     check_run(executor, formula, inputs, launches=1)
-    assert executor.explain(inputs).segments[0].schedule.bundle == 49
+    assert executor.explain(inputs).segments[0].bundle == 49
 
 
 def test_results_that_lack_a_folded_axis(any_size):
@@ -161,7 +162,7 @@ def test_narrow_rows_move_as_spans(width):
     inputs = [randn(rows, width, dtype=bf16), randn(rows, width, seed=1), randn(rows, 1, seed=2)]
     executor = mf.FusionExecutorCache(build(formula(mf), inputs), device_model=TINY)
     check_run(executor, formula(torch), inputs, launches=1)
-    assert executor.explain(inputs).segments[0].schedule.spans == (width < 80)
+    assert (executor.explain(inputs).segments[0].schedule.mover == Spans()) == (width < 80)
     inputs[0] = randn(rows * width + 1, dtype=bf16)[1:].view(rows, width)  # out of step with the others
     check_run(executor, formula(torch), inputs, launches=1)
 
@@ -182,7 +183,7 @@ def test_teams_past_the_end_of_a_span_check_no_index():
     ]
     executor = mf.FusionExecutorCache(build(formula(mf), inputs), device_model=TINY)
     check_run(executor, formula(torch), inputs, launches=1)
-    assert executor.explain(inputs).segments[0].schedule.spans
+    assert executor.explain(inputs).segments[0].schedule.mover == Spans()
 
 
 @pytest.mark.parametrize("model", [H100, TINY], ids=lambda model: model.name)

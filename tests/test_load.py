@@ -17,7 +17,7 @@ from minifuser.ir import primitives
 from minifuser.ir.fusion import MAX_RANK
 from minifuser.runtime import disk_cache
 from minifuser.runtime import executor as executors
-from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.schedule import Grid, Reread, Schedule
 from tests.support import DEVICE, build, check, check_run, randn, to_device
 from tests.test_hazards import backward, backward_inputs, capture, executor_for, norm, torch_norm
 
@@ -121,7 +121,7 @@ def test_out_of_memory_is_torchs_error_and_leaves_the_executor_usable():
 @pytest.mark.gpu
 def test_a_cooperative_kernel_shares_the_gpu_with_busy_streams():
     """A grid barrier would hang here if its blocks were not all resident, or if two grids shared its word."""
-    schedule = Schedule(lanes=512, teams=1, items=2, vector=4, hold="reread", spread=True)
+    schedule = Schedule(hold=Reread()).split(lanes=512, items=2, vector=4, blocks=Grid())
     x, square = torch.randn(2, 2**22, device="cuda"), torch.randn(4096, 4096, device="cuda")
     executor = executor_for(norm, [x], heuristic=lambda *_: schedule)
     (expected,) = check_run(executor, torch_norm, [x])

@@ -11,10 +11,14 @@ from minifuser.lowering.signature import Context, describe
 from minifuser.runtime.program import build_program
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.heuristics import pick_schedule
+from minifuser.scheduler.resources import has_owners
+from minifuser.scheduler.schedule import Held, OneBlock, Resident, Shifted, Spans
 from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, build, check_run, randn, to_device
 
 bf16 = torch.bfloat16
+# On a GPU compiles are parallel, so there is time for more than it takes to have every feature.
+EXTRA_SCHEDULES = 10 if DEVICE == "cuda" else 0
 
 
 def layer_norm(rows, width, dtype, transposed=False):
@@ -100,51 +104,45 @@ CASES = {
 }
 
 
-def features(s):
+def features(s, traits):
     """The things that select different code."""
-    team = (
-        "cluster"
-        if s.cluster > 1
-        else "grid"
-        if s.spread
-        else "block"
-        if s.lanes > s.lanes_in_warp
-        else "warp"
-    )
-    yield team, s.hold
-    yield team, s.row_loop, s.teams > 1
-    yield s.shifted, s.hold, min(s.stages, 2)
-    yield "owners", s.has_owners, team
-    yield "spans", s.spans, s.stages if s.spans else 0, s.row_loop
-    yield "bundles", s.bundle > 1, team, s.threads % 32 == 0
+    team = "block" if s.warps > 1 else "warp"
+    team = team if s.blocks == OneBlock() else type(s.blocks)
+    hold, is_resident, has_spans = type(s.hold), isinstance(s.walk, Resident), s.mover == Spans()
+    yield team, hold
+    yield team, is_resident, s.teams > 1
+    yield s.mover == Shifted(), hold, min(s.stages, 2)
+    yield "owners", has_owners(traits, s), team
+    yield "spans", has_spans, s.stages if has_spans else 0, is_resident
+    yield "bundles", traits.bundle > 1, team, s.threads % 32 == 0
     yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
-    yield "hoist", s.hoist, s.row_loop
+    yield "hoist", isinstance(s.hold, Held) and s.hold.hoist, is_resident
     yield "pairs", s.paired_lanes, team if s.paired_lanes else ""
-    yield "layout", s.across_rows, s.row_vector > 1
+    yield "layout", s.fastest, s.row_vector > 1
 
 
-# On a GPU compiles are parallel, so there is time for more than it takes to have every feature.
-EXTRA_SCHEDULES = 10 if DEVICE == "cuda" else 0
-
-
-def covering(schedules, seed, extra=EXTRA_SCHEDULES):
+def covering(schedules, traits, seed, extra=EXTRA_SCHEDULES):
     """A few schedules that between them have every feature."""
     schedules = random.Random(seed).sample(schedules, len(schedules))
-    missing = {feature for schedule in schedules for feature in features(schedule)}
-    chosen = schedules[:extra]
+    found = {schedule: set(features(schedule, traits)) for schedule in schedules}
+    missing, chosen = set().union(*found.values()), schedules[:extra]
     while missing:
-        chosen.append(max(schedules, key=lambda schedule: len(missing.intersection(features(schedule)))))
-        missing.difference_update(features(chosen[-1]))
+        chosen.append(max(schedules, key=lambda schedule: len(missing & found[schedule])))
+        missing -= found[chosen[-1]]
     return chosen
 
 
-def schedules_of(fusion, inputs):
-    """The legal ones, of a fusion that must be one kernel."""
+def problem_of(fusion, inputs):
+    """Of a fusion that must be one kernel."""
     signature = describe(inputs, ()), Context(inputs[0].device, frozenset())
     program = build_program(fusion, signature, TINY, pick_schedule)
     (problem,) = program.problems(program.bind(signature))
-    return legal_schedules(problem, TINY)
+    return problem
+
+
+def schedules_of(fusion, inputs):
+    return legal_schedules(problem_of(fusion, inputs), TINY)
 
 
 def executor_with(fusion, schedule):
@@ -153,7 +151,8 @@ def executor_with(fusion, schedule):
 
 def covering_executors(fused, inputs, seed):
     fusion = build(fused, inputs)
-    for schedule in covering(schedules_of(fusion, inputs), seed):
+    problem = problem_of(fusion, inputs)
+    for schedule in covering(legal_schedules(problem, TINY), problem.traits, seed):
         yield schedule, executor_with(fusion, schedule)
 
 

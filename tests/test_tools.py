@@ -137,7 +137,7 @@ def test_other_errors_are_not_blamed_on_the_compiler(cache, monkeypatch, error):
 
 def test_the_log_says_what_changed(caplog):
     def heuristic(problem, _):
-        return Schedule(lanes=32, teams=4, items=-(-problem.width // 32))
+        return Schedule().split(lanes=32, teams=4, items=-(-problem.width // 32))
 
     def logged(x):
         caplog.clear()

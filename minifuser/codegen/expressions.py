@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from minifuser.codegen.parameters import C_TYPES, Parameters
+from minifuser.codegen.tree import Block, Let
 from minifuser.ir import dtypes
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.sizes import Atom, Call, Size
@@ -42,23 +43,32 @@ class Expressions:
     def __init__(self, body: Body, parameters: Parameters, row_vector: int) -> None:
         self.body = body
         self.parameters = parameters
-        self.row_axis = body.kept[-1] if row_vector > 1 else None
+        self.row_axis = body.rows[-1] if row_vector > 1 else None
         self.names = {x: f"{x.op}_{n}" for n, x in enumerate(x for x in body.scalars if x.op != "constant")}
         self._checked = {x.detail: x for x in body.having("checked")}
         self._axis_names: dict[Atom, str] = {}
-        for name, axes in (("group", body.grouped), ("row", body.kept), ("col", body.reduced)):
+        for name, axes in (("group", body.groups), ("row", body.rows), ("col", body.columns)):
             self._axis_names |= {axis: name + str(n) * (len(axes) > 1) for n, axis in enumerate(axes)}
 
-    def split_axes(self, name: str, axes: Sequence[Axis]) -> str:
-        """Statements that take the flat position `name` apart."""
-        lines, rest = [], name
+    def group_axes(self) -> Block:
+        return self._split("group", self.body.groups)
+
+    def row_axes(self) -> Block:
+        return self._split("row", self.body.rows)
+
+    def column_axes(self) -> Block:
+        return self._split("col", self.body.columns)
+
+    def _split(self, name: str, axes: Sequence[Axis]) -> Block:
+        """Takes the flat position `name` apart."""
+        statements, rest = [], name
         for n in range(len(axes) - 1, 0, -1):
             above = f"{name}0" if n == 1 else f"{name}_above{n}"
             extent = self.parameters.size(axes[n].extent)
-            quotient = self.parameters.quotient(rest, axes[n].extent)
-            lines.append(f"const index_t {above} = {quotient}, {name}{n} = {rest} - {above} * {extent};")
+            statements.append(Let("const index_t", above, self.parameters.quotient(rest, axes[n].extent)))
+            statements.append(Let("const index_t", f"{name}{n}", f"{rest} - {above} * {extent}"))
             rest = above
-        return "\n".join(lines)
+        return tuple(statements)
 
     def varies_with_k(self, scalar: Scalar) -> bool:
         return self.row_axis in scalar.axes
@@ -88,7 +98,7 @@ class Expressions:
             return self.parameters.quotient(self.index(atom.args[0], loops), atom.args[1])
         if atom not in self._axis_names:
             return self.value(self._checked[atom], loops)
-        for counter, axes in (("k", self.body.kept), ("j", self.body.reduced)):
+        for counter, axes in (("k", self.body.rows), ("j", self.body.columns)):
             if counter in loops and atom is axes[-1]:
                 return f"({self._axis_names[atom]} + {counter})"
         return self._axis_names[atom]

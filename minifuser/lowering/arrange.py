@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Call, Size
@@ -19,10 +19,10 @@ MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end
 INDEX_LIMIT = 2**31 - 2**26  # leaves room for the threads that lie past the end of a row or of the rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Access:
-    """How many neighbours along the innermost kept or reduced axis one instruction can move: 0 if the
-    access does not vary along that axis, 1 if they are not contiguous and aligned."""
+    """How many neighbours along the innermost axis of the rows or of the columns one instruction can move: 0
+    if the access does not vary along that axis, 1 if they are not contiguous and aligned."""
 
     itemsize: int
     along_rows: int
@@ -37,42 +37,41 @@ class Arrangement:
     accesses: dict[Hashable, Access]  # by `Scalar.place`
     columns_contiguous: bool  # most bytes lie next to their neighbours in the same row
     transposed: bool  # and the others the other way
-    row_divisor: int  # a power of two that divides the innermost kept axis
+    row_divisor: int  # a power of two that divides the innermost axis of the rows
     column_divisor: int
     # For rows that start at any alignment: the offset of the first row, and the step to the next.
     phase: tuple[Size, Size] | None
     dense: bool  # those rows lie end to end from the first, in one group
-    bundle: int  # each row reduction also runs over this many neighbouring rows
     wide_index: bool
 
 
 def arrange(body: Body, facts: Facts) -> Arrangement:
-    body, bundle = fold_short_run(_merge_axes(body), facts)
+    body = fold_short_run(_merge_axes(body), facts)
     votes = _contiguity_votes(body, facts)
-    if not body.having("reduce") and not body.kept:
+    if not body.having("reduce") and not body.rows:
         body = _split_pointwise(body, votes, facts)
-    kept, reduced = (tuple(sorted(axes, key=votes.__getitem__)) for axes in (body.kept, body.reduced))
-    kept = body.kept if bundle > 1 else kept  # the rows of a bundle must stay neighbours
-    body = replace(body, kept=kept, reduced=reduced)
-    row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (kept, reduced))
+    rows, columns = (tuple(sorted(axes, key=votes.__getitem__)) for axes in (body.rows, body.columns))
+    rows = body.rows if body.bundle > 1 else rows  # the rows of a bundle must stay neighbours
+    body = body.with_axes(body.groups, rows, columns)
+    row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (rows, columns))
 
     widest = VECTOR_BYTES // min(access.itemsize for access in body.having(*ACCESSES))
-    row_divisor = facts.alignment([kept[-1].extent], widest) if row_votes else 1
-    column_divisor = facts.alignment([reduced[-1].extent], widest) if column_votes else 1
+    row_divisor = facts.alignment([rows[-1].extent], widest) if row_votes else 1
+    column_divisor = facts.alignment([columns[-1].extent], widest) if column_votes else 1
     lead = _phase_lead(body, facts) if column_votes >= row_votes else None
     accesses = {
         access.place: Access(
             access.itemsize,
-            _run_length(access, kept, row_divisor, facts),
-            _run_length(access, reduced, column_divisor, facts),
+            _run_length(access, rows, row_divisor, facts),
+            _run_length(access, columns, column_divisor, facts),
             lead is not None and access.index == lead.index and _is_aligned_and_whole(access, facts),
-            access.op == "load" and bool(reduced) and _is_unit_stride(access, reduced[-1]),
+            access.op == "load" and bool(columns) and _is_unit_stride(access, columns[-1]),
         )
         for access in body.having(*ACCESSES)
     }
     form = {} if lead is None else indexing.linear_form(lead.index)
-    phase = None if lead is None else (form.get(None, 0), form.get(kept[-1], 0) if kept else 0)
-    dense = phase is not None and phase == (0, reduced[0].extent) and not body.grouped
+    phase = None if lead is None else (form.get(None, 0), form.get(rows[-1], 0) if rows else 0)
+    dense = phase is not None and phase == (0, columns[0].extent) and not body.groups
     return Arrangement(
         body,
         accesses,
@@ -80,22 +79,21 @@ def arrange(body: Body, facts: Facts) -> Arrangement:
         transposed=bool(row_votes and column_votes),
         row_divisor=row_divisor,
         column_divisor=column_divisor,
-        phase=phase if phase and not facts.less(reduced[0].extent, MIN_SHIFTED_WIDTH) else None,
+        phase=phase if phase and not facts.less(columns[0].extent, MIN_SHIFTED_WIDTH) else None,
         dense=dense,
-        bundle=bundle,
         wide_index=_needs_wide_index(body, facts),
     )
 
 
 def _merge_axes(body: Body) -> Body:
-    """Two axes of a group become one if every index steps through them as through one."""
+    """Two axes of a level become one if every index steps through them as through one."""
     exprs = {expr for x in body.scalars if x.op != "reduce" for expr in (x.index, *x.mask) if expr != 0}
     forms = [indexing.linear_form(expr) for expr in exprs]
     pinned = {v for expr in exprs for v in indexing.variables(expr) if indexing.inside_quotient(v, expr)}
     substitutions: dict[Atom, Size] = {}
-    groups = []
-    for axes in (body.grouped, body.kept, body.reduced):
-        runs = [[axis] for axis in axes]
+    levels = []
+    for level in body.levels:
+        runs = [[axis] for axis in level.axes]
         while pair := next(
             (p for p in itertools.permutations(runs, 2) if _adjacent(*p, forms, pinned)), None
         ):
@@ -104,9 +102,8 @@ def _merge_axes(body: Body) -> Body:
         merged = [run[0] if len(run) == 1 else Axis(sizes.product(a.extent for a in run)) for run in runs]
         for run, axis in zip(runs, merged, strict=True):
             substitutions.update({**dict.fromkeys(run, 0), run[-1]: axis.expr})
-        groups.append(tuple(merged))
-
-    return Body(groups[0], groups[1], groups[2], body.substitute(substitutions).stores)
+        levels.append(merged)
+    return Body.over(*levels, stores=body.substitute(substitutions).stores)
 
 
 def _adjacent(
@@ -141,7 +138,7 @@ def _split_pointwise(body: Body, votes: Counter[Axis], facts: Facts) -> Body:
     widest = VECTOR_BYTES // min(access.itemsize for access in body.large_accesses)
     odd = not facts.divides(widest, inner.extent) and not facts.less(inner.extent, MIN_SHIFTED_WIDTH)
     if len(votes) > 1 or odd:
-        return replace(body, kept=tuple(axis for axis in body.axes if axis is not inner), reduced=(inner,))
+        return body.with_axes((), (axis for axis in body.axes if axis is not inner), [inner])
     return body
 
 
@@ -171,13 +168,13 @@ def _is_aligned_and_whole(access: Scalar, facts: Facts) -> bool:
 
 def _phase_lead(body: Body, facts: Facts) -> Scalar | None:
     """A large access that walks evenly spaced, contiguous rows."""
-    if len(body.reduced) != 1:
+    if len(body.columns) != 1:
         return None
     for access in body.large_accesses:
         form = indexing.linear_form(access.index)
-        pitch = form.get(body.kept[-1], 0) if body.kept else 0
-        rows = indexing.flatten_axes(body.grouped + body.kept)
-        if access.index == form.get(None, 0) + rows * pitch + body.reduced[0].expr:
+        pitch = form.get(body.rows[-1], 0) if body.rows else 0
+        rows = indexing.flatten_axes(body.groups + body.rows)
+        if access.index == form.get(None, 0) + rows * pitch + body.columns[0].expr:
             return access if _is_aligned_and_whole(access, facts) else None
     return None
 

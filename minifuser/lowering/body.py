@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -66,30 +66,81 @@ class Scalar:
         return (self.dtype if self.op == "random" else self.buffer.dtype).itemsize
 
 
-@dataclass(frozen=True, eq=False)
-class Body:
-    """A row is one point of the `grouped` and `kept` axes, and a column one point of the `reduced` axes.
-
-    A row reduction is over exactly the `reduced` axes, and anything may use it. A column reduction is over
-    the `kept` axes, with or without the `grouped` ones; it is complete only when the kernel ends, so a second
-    kernel finishes it and makes the stores that use it. Each list of axes runs from outermost to innermost.
-    """
-
-    grouped: tuple[Axis, ...]
-    kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
-    stores: tuple[Scalar, ...]
+@dataclass(frozen=True)
+class Level:
+    axes: tuple[Axis, ...]  # outermost first
+    # Its points are the last digit of the last axis of the level around it, and no index names its own axis.
+    folded: bool = False
 
     @property
+    def extent(self) -> Size:
+        return sizes.product(axis.extent for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A nest of levels, outermost first. They say who shares a total, not what is contiguous.
+
+    | nest | for |
+    |---|---|
+    | rows, columns | most kernels |
+    | groups, rows, columns | sums over some of the rows, as for a per-sample scale |
+    | rows, a folded bundle, columns | totals that neighbouring rows share; see short_runs.py |
+
+    A total runs over all the levels inside the rows, and anything may use it. Any other reduction is
+    trailing: it runs over the rows, with or without the groups, and is complete only when the kernel ends. A
+    second kernel finishes it, and makes the stores that use it.
+    """
+
+    levels: tuple[Level, ...]
+    stores: tuple[Scalar, ...]
+
+    @staticmethod
+    def over(*levels: Iterable[Axis], stores: tuple[Scalar, ...]) -> Body:
+        """The rows and the columns are always there, even with no axes."""
+        nest = [Level(tuple(axes)) for axes in levels]
+        return Body((*(level for level in nest[:-2] if level.axes), *nest[-2:]), stores)
+
+    @cached_property
+    def _walked(self) -> list[tuple[Axis, ...]]:
+        return [level.axes for level in self.levels if not level.folded]
+
+    @cached_property
+    def groups(self) -> tuple[Axis, ...]:
+        return sum(self._walked[:-2], ())
+
+    @cached_property
+    def rows(self) -> tuple[Axis, ...]:
+        return self._walked[-2]
+
+    @cached_property
+    def columns(self) -> tuple[Axis, ...]:
+        return self._walked[-1]
+
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        return self.grouped + self.kept + self.reduced
+        return sum(self._walked, ())
+
+    @cached_property
+    def inside_rows(self) -> frozenset[Axis]:
+        """What a total runs over."""
+        return frozenset(self.columns).union(*(level.axes for level in self.levels if level.folded))
+
+    @property
+    def bundle(self) -> int:
+        """The neighbouring rows that share each total."""
+        count = sizes.product(level.extent for level in self.levels if level.folded)
+        assert isinstance(count, int)
+        return count
 
     @property
     def extents(self) -> tuple[Size, ...]:
         """Groups, rows in each group, and columns."""
-        return tuple(
-            sizes.product(a.extent for a in axes) for axes in (self.grouped, self.kept, self.reduced)
-        )
+        return tuple(Level(axes).extent for axes in (self.groups, self.rows, self.columns))
+
+    def with_axes(self, groups: Iterable[Axis], rows: Iterable[Axis], columns: Iterable[Axis]) -> Body:
+        *outer, inner = Body.over(groups, rows, columns, stores=()).levels
+        return Body((*outer, *(level for level in self.levels if level.folded), inner), self.stores)
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -106,17 +157,17 @@ class Body:
         return [access for access in accesses if len(access.axes) == most]
 
     @cached_property
-    def row_reductions(self) -> list[Scalar]:
-        return [scalar for scalar in self.having("reduce") if scalar.over == set(self.reduced)]
+    def totals(self) -> list[Scalar]:
+        return [scalar for scalar in self.having("reduce") if scalar.over == self.inside_rows]
 
     @cached_property
-    def column_reductions(self) -> list[Scalar]:
-        return [scalar for scalar in self.having("reduce") if scalar.over != set(self.reduced)]
+    def trailing(self) -> list[Scalar]:
+        return [scalar for scalar in self.having("reduce") if scalar.over != self.inside_rows]
 
     @cached_property
     def deferred(self) -> set[Scalar]:
-        """The column reductions, and all that uses one."""
-        found = set(self.column_reductions)
+        """The trailing reductions, and all that uses one."""
+        found = set(self.trailing)
         for scalar in self.scalars:
             if not found.isdisjoint(scalar.operands):
                 found.add(scalar)
@@ -124,22 +175,22 @@ class Body:
 
     @cached_property
     def depths(self) -> dict[Scalar, int]:
-        """How many row reductions must finish, one after the other, before each value is known."""
+        """How many totals must finish, one after the other, before each value is known."""
         depths: dict[Scalar, int] = {}
         for scalar in self.scalars:
             before = max((depths[operand] for operand in scalar.operands), default=0)
-            depths[scalar] = before + (scalar in self.row_reductions)
+            depths[scalar] = before + (scalar in self.totals)
         return depths
 
     def sums_all_groups(self, reduction: Scalar) -> bool:
-        return not reduction.over.isdisjoint(self.grouped)
+        return not reduction.over.isdisjoint(self.groups)
 
     def per_row(self, scalar: Scalar) -> bool:
-        return scalar.axes.isdisjoint(self.reduced)
+        return scalar.axes.isdisjoint(self.columns)
 
     def per_column(self, scalar: Scalar) -> bool:
         """Whether many rows share the value, as they do a weight."""
-        return bool(self.kept) and not self.per_row(scalar) and scalar.axes.isdisjoint(self.kept)
+        return bool(self.rows) and not self.per_row(scalar) and scalar.axes.isdisjoint(self.rows)
 
     def rewrite(self, change: Callable[[Scalar, Scalar], Scalar]) -> Body:
         """`change` gets each scalar, and a copy of it whose operands have been changed already."""

@@ -80,7 +80,7 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
 
 
 def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
-    """Decides which reductions are the row reductions. Where there is a choice, the contiguous ones."""
+    """Decides which reductions are the totals. Where there is a choice, the contiguous ones."""
     reductions = [scalar for scalar in topological(stores) if scalar.op == "reduce"]
     choices = sorted(
         dict.fromkeys(scalar.over for scalar in reductions), key=lambda over: axes[-1] not in over
@@ -93,12 +93,8 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
         grouped = next(iter(preserved), frozenset())
         if axes[-1] in grouped:
             continue
-        body = Body(
-            tuple(axis for axis in axes if axis in grouped),
-            tuple(axis for axis in axes if axis not in grouped | reduced),
-            tuple(axis for axis in axes if axis in reduced),
-            stores,
-        )
+        levels = grouped, set(axes) - grouped - reduced, reduced
+        body = Body.over(*([axis for axis in axes if axis in level] for level in levels), stores=stores)
         late = [scalar for scalar in body.deferred if not body.deferred.isdisjoint(scalar.operands)]
         if all(
             scalar.op != "reduce"
@@ -109,7 +105,7 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
         reason = "it needs a sum over rows, which is complete only when the kernel ends"
     if choices:
         raise Refusal(reason)
-    return Body((), (), tuple(axes), stores)
+    return Body.over((), axes, stores=stores)
 
 
 class _Walk:

@@ -1,11 +1,11 @@
-"""Folds a reduction into the pass of the one that it waits for, where an identity allows it.
+"""Folds a reduction into the lap of the one that it waits for, where an identity allows it.
 
 With m constant along the row:
 
     sum((v - m)^2)  = squares + count * (mean - m)^2    from the running moments of v (Welford, Chan)
     sum(exp(v - m)) = total * exp(peak - m)             from a running maximum of v
 
-That saves a pass over rows that are read again, and an exchange between blocks that share a row.
+That saves a lap over rows that are read again, and an exchange between blocks that share a row.
 The moments also tell whether v is constant, so a mean of v beside them needs only a sum.
 """
 
@@ -19,11 +19,7 @@ from minifuser.lowering.body import Body, Scalar
 
 def _online_form(body: Body, reduction: Scalar) -> str | None:
     """The accumulator that could take the place of `reduction`."""
-    if (
-        reduction not in body.row_reductions
-        or reduction.detail != "Sum"
-        or not reduction.dtype.is_floating_point
-    ):
+    if reduction not in body.totals or reduction.detail != "Sum" or not reduction.dtype.is_floating_point:
         return None
     term = reduction.operands[0]
     square = term.op == "mul" and term.operands[0] is term.operands[1]
@@ -36,7 +32,7 @@ def _online_form(body: Body, reduction: Scalar) -> str | None:
 
 
 def make_online(body: Body) -> Body:
-    forms = {x: form for x in body.row_reductions if (form := _online_form(body, x))}
+    forms = {x: form for x in body.totals if (form := _online_form(body, x))}
     with_moments = {x.operands[0].operands[0].operands[0] for x, form in forms.items() if form == "Moments"}
     states: dict[tuple[str, Scalar], Scalar] = {}
 
@@ -52,7 +48,7 @@ def make_online(body: Body) -> Body:
         def apply(function: str, *operands: Scalar) -> Scalar:
             return Scalar(function, new.dtype, operands)
 
-        if was.detail == "Mean" and was in body.row_reductions and was.operands[0] in with_moments:
+        if was.detail == "Mean" and was in body.totals and was.operands[0] in with_moments:
             value = reduction.operands[0]
             if old.detail == "value":
                 return field("PairSum", value, "value")

@@ -2,14 +2,15 @@
 
 The channels of a group in NHWC are such an axis, and so are the pixels of a 7x7 image in NCHW. The folded
 axis counts rows, and a small operand finds its element by a division, once for each row. If the short axis
-was reduced, its run becomes a bundle: neighbouring rows that are reduced one by one, and then together.
+was reduced, it stays as a folded level, a bundle: neighbouring rows that are reduced one by one, and then
+together.
 """
 
 from dataclasses import replace
 
 from minifuser.ir import sizes
 from minifuser.lowering import indexing
-from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.body import Body, Level, Scalar
 from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis
 from minifuser.lowering.signature import VECTOR_BYTES
@@ -21,27 +22,27 @@ MIN_ELEMENTS = 3 << 20  # a smaller tensor waits for latency, not for memory
 MIN_COLUMNS = 16  # with fewer, the work of each row outweighs that of its elements
 
 
-def fold_short_run(body: Body, facts: Facts) -> tuple[Body, int]:
-    """The body, folded if that pays, and the rows in each of its bundles."""
-    pair = None if body.column_reductions else _innermost_pair(body)
+def fold_short_run(body: Body, facts: Facts) -> Body:
+    pair = None if body.trailing else _innermost_pair(body)
     if pair is None:
-        return body, 1
+        return body
     outer, short = pair
-    bundled = bool(body.row_reductions) and short in body.reduced
-    if body.row_reductions:
-        columns = [axis for axis in body.reduced if axis is not short]
+    bundled = bool(body.totals) and short in body.columns
+    if body.totals:
+        columns = [axis for axis in body.columns if axis is not short]
     else:
         small = (x for x in body.having("load", "store") if x not in body.large_accesses)
         taken = {outer, short}.union(*(x.axes for x in small if not x.axes.isdisjoint(pair)))
         columns = [axis for axis in body.axes if axis not in taken]
-    if not columns or outer in columns or (bundled and len(body.row_reductions) > MAX_BUNDLED_REDUCTIONS):
-        return body, 1
+    if not columns or outer in columns or (bundled and len(body.totals) > MAX_BUNDLED_REDUCTIONS):
+        return body
     if not _pays(body, short, columns, bundled, facts):
-        return body, 1
-    bundle = facts.example(short.extent) if bundled else 1
+        return body
+    bundle = []
     if bundled:
-        facts.equal(short.extent, bundle)
-    return _fold(body, outer, short, columns), bundle
+        facts.equal(short.extent, run := facts.example(short.extent))
+        bundle = [Axis(run)]
+    return _fold(body, outer, short, bundle, columns)
 
 
 def _innermost_pair(body: Body) -> tuple[Axis, Axis] | None:
@@ -73,10 +74,10 @@ def _pays(body: Body, short: Axis, columns: list[Axis], bundled: bool, facts: Fa
     )
 
 
-def _fold(body: Body, outer: Axis, short: Axis, columns: list[Axis]) -> Body:
+def _fold(body: Body, outer: Axis, short: Axis, bundle: list[Axis], columns: list[Axis]) -> Body:
     def restrict(old: Scalar, scalar: Scalar) -> Scalar:
         if scalar.op == "reduce":
-            return replace(scalar, over=frozenset(columns))
+            return replace(scalar, over=frozenset(bundle + columns))
         missing = {outer, short} - old.axes
         if scalar.op == "store" and len(missing) == 1:  # the first row that holds an element writes it
             return replace(scalar, mask=(-missing.pop().expr,))
@@ -85,5 +86,6 @@ def _fold(body: Body, outer: Axis, short: Axis, columns: list[Axis]) -> Body:
     folded = Axis(outer.extent * short.extent)
     run = sizes.call("floordiv", folded.expr, short.extent)
     positions: dict[sizes.Atom, sizes.Size] = {outer: run, short: folded.expr - run * short.extent}
-    kept = (*(axis for axis in body.axes if axis not in (outer, short, *columns)), folded)
-    return Body((), kept, tuple(columns), body.rewrite(restrict).substitute(positions).stores)
+    rows = Level((*(axis for axis in body.axes if axis not in (outer, short, *columns)), folded))
+    levels = rows, *(Level((axis,), folded=True) for axis in bundle), Level(tuple(columns))
+    return Body(levels, body.rewrite(restrict).substitute(positions).stores)

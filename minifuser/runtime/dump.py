@@ -70,13 +70,13 @@ def _call(op: str, operands: list[str], attrs: dict[str, object]) -> str:
 
 
 def _body(body: Body) -> str:
-    groups = {"grouped": body.grouped, "kept": body.kept, "reduced": body.reduced}
     lines = [
-        f"{name}: {', '.join(f'{a!r} < {a.extent}' for a in axes)}" for name, axes in groups.items() if axes
+        f"level {number}{', folded' * level.folded}: {', '.join(f'{a!r} < {a.extent}' for a in level.axes)}"
+        for number, level in enumerate(body.levels)
     ]
     names = {scalar: f"v{number}" for number, scalar in enumerate(body.scalars)}
     for x, name in names.items():
-        attrs = {"index": x.index, "mask": x.mask, "over": [axis for axis in body.axes if axis in x.over]}
+        attrs = {"index": x.index, "mask": x.mask, "over": sorted(x.over, key=lambda axis: axis.serial)}
         shown: dict[str, object] = {} if x.detail is None else {"detail": x.detail}
         shown |= {key: value for key, value in attrs.items() if value not in (0, (), [])}
         lines.append(f"{name} = {_call(x.op, [names[y] for y in x.operands], shown)}  # {x.dtype}")

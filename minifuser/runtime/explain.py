@@ -25,6 +25,7 @@ class SegmentReport:
     reason: str  # why it is not part of an earlier segment; empty for the first
     rows: int
     width: int
+    bundle: int  # the neighbouring rows that share each total
     schedule: Schedule
     launches: int
     bytes_read: int  # each tensor once
@@ -103,6 +104,7 @@ def explain_program(program: Program, bindings: Bindings) -> Explanation:
                 reason=each.reason,
                 rows=groups * rows,
                 width=width,
+                bundle=traits.bundle,
                 schedule=schedule,
                 launches=2 if traits.column_state_bytes else 1,
                 bytes_read=bytes_read,

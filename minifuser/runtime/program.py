@@ -4,19 +4,62 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from minifuser.codegen.kernel import Kernel, generate
+from minifuser.codegen.draft import Draft
+from minifuser.codegen.finish import finish_sums
+from minifuser.codegen.kernel import Kernel, assemble
+from minifuser.codegen.passes.collectives import exchange_totals, write_trailing_sums
+from minifuser.codegen.passes.edges import split_edges
+from minifuser.codegen.passes.nest import build_nest
+from minifuser.codegen.passes.registers import hoist_weights, hold_in_registers
+from minifuser.codegen.passes.shared import hold_in_shared_memory
+from minifuser.codegen.passes.spans import move_spans
+from minifuser.codegen.passes.spelling import drop_unused, spell_out
+from minifuser.codegen.passes.steps import read_in_steps
+from minifuser.codegen.passes.tiles import prefetch, walk_tiles
+from minifuser.codegen.tree import Block
+from minifuser.codegen.tree_verifier import verify_tree
 from minifuser.errors import CompileError
 from minifuser.ir.fusion import Fusion
 from minifuser.lowering.arrange import Arrangement, arrange
 from minifuser.lowering.concretize import ConcreteGraph, concretize
 from minifuser.lowering.facts import Bindings
+from minifuser.lowering.online import make_online
 from minifuser.lowering.signature import Signature
 from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
-from minifuser.scheduler.schedule import Schedule, why_illegal
+from minifuser.scheduler.schedule import Schedule
 from minifuser.scheduler.segmenter import Segment, segment
 
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
+
+STATEMENT_PASSES = (
+    build_nest,
+    split_edges,
+    hoist_weights,
+    hold_in_shared_memory,
+    move_spans,
+    hold_in_registers,
+    read_in_steps,
+    exchange_totals,
+    write_trailing_sums,
+    prefetch,
+    walk_tiles,
+    spell_out,
+    drop_unused,
+)
+
+
+def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Kernel:
+    body = make_online(arrangement.body) if schedule.online else arrangement.body
+    draft = Draft(arrangement, body, traits, schedule)
+    main: Block = ()
+    for step in STATEMENT_PASSES:
+        main = step(draft, main)
+    finish = drop_unused(draft, finish_sums(draft)) if body.trailing else ()
+    verify_tree(main)
+    verify_tree(finish)
+    return assemble(draft, main, finish)
 
 
 @dataclass(frozen=True, eq=False)

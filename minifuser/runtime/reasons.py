@@ -30,7 +30,10 @@ def log_kernels(
 
 def _nearest(new: Mapping[str, object], earlier: Iterator[Mapping[str, object]]) -> str:
     """How `new` differs from the most similar of `earlier`."""
-    changes = [[f"{key} {old[key]} -> {new[key]}" for key in new if old[key] != new[key]] for old in earlier]
+    changes = [
+        [f"{key} {old.get(key)} -> {now}" for key, now in new.items() if old.get(key) != now]
+        for old in earlier
+    ]
     fewest: list[str] = min(reversed(changes), key=len, default=[])
     return ", ".join(fewest)
 
@@ -51,7 +54,7 @@ def _facts(signature: Signature) -> dict[str, object]:
 
 def _fields(schedules: Sequence[Schedule]) -> dict[str, object]:
     return {
-        f"segment {n} {key}": value for n, s in enumerate(schedules) for key, value in s._asdict().items()
+        f"segment {n} {key}": value for n, s in enumerate(schedules) for key, value in s.settings().items()
     }
 
 

@@ -4,17 +4,18 @@ import math
 from typing import NamedTuple
 
 from minifuser.scheduler.problem import Traits
-from minifuser.scheduler.schedule import Schedule, round_up
+from minifuser.scheduler.schedule import Grid, Resident, Schedule, Shifted, Streamed, round_up
 
 FINISH_THREADS = 512
 MAX_FINISH_SLICES = 64  # leaves 8 neighbouring columns to each slice: whole memory sectors
 PARTIALS_PER_THREAD = 4
+IDLE_SHARE = 16  # a deep prefetch saturates memory with one block in this many left out
 
 
 class Geometry(NamedTuple):
     """The grid is groups x `chunks` x `blocks`. Kernels get all but the two grids as parameters."""
 
-    tiles: int  # of rows, in a group; a block works on one at a time
+    tiles: int  # in a group; a block works on one at a time
     chunks: int  # the blocks that divide a group's tiles among them
     blocks: int  # that share each row
     steps: int  # that they take along a row
@@ -28,16 +29,17 @@ def launch_geometry(
     traits: Traits, schedule: Schedule, resident_blocks: int, groups: int, rows: int, width: int
 ) -> Geometry:
     tiles = chunks = -(-rows // schedule.slots)
-    spans = -(-schedule.vectors_in(width) // (schedule.lanes * schedule.items))
-    blocks = schedule.cluster
-    if schedule.spread:
-        blocks = min(spans, max(1, resident_blocks // tiles)) if traits.exchanges else spans
-    if schedule.row_loop:
-        if schedule.prefetches and schedule.stages > 2:  # so deep a prefetch saturates memory with fewer
-            resident_blocks -= resident_blocks // 16
+    steps_alone = -(-schedule.vectors_in(width) // (schedule.lanes * schedule.items))
+    blocks = steps_alone if isinstance(schedule.hold, Streamed) else schedule.cluster
+    if isinstance(schedule.blocks, Grid):
+        blocks = min(steps_alone, max(1, resident_blocks // tiles))
+    if isinstance(schedule.walk, Resident):
+        if schedule.walk.prefetch > 1:
+            resident_blocks -= resident_blocks // IDLE_SHARE
         chunks = max(1, resident_blocks // (blocks * groups))
         chunks = -(-tiles // -(-tiles // chunks))  # the fewest that need no extra round
-        if schedule.shifted and chunks < tiles:  # all the rows of a team must start at the same alignment
+        # All the rows of a team must start at the same alignment.
+        if isinstance(schedule.mover, Shifted) and chunks < tiles:
             period = schedule.vector // math.gcd(schedule.vector, schedule.teams)
             fits = round_up(chunks, period) * blocks * groups <= resident_blocks
             chunks = round_up(chunks, period) if fits else max(period, chunks - chunks % period)
@@ -45,7 +47,7 @@ def launch_geometry(
     finish_grid = groups * -(-width * slices // FINISH_THREADS) if traits.column_state_bytes else 0
     if traits.sums_all_groups:
         finish_grid += -(-width * all_slices // FINISH_THREADS)
-    steps, grid = -(-spans // blocks), groups * chunks * blocks
+    steps, grid = -(-steps_alone // blocks), groups * chunks * blocks
     return Geometry(tiles, chunks, blocks, steps, slices, all_slices, grid, finish_grid)
 
 

@@ -1,14 +1,14 @@
 """What a heuristic is told about a kernel: counts and bytes, not the formula."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.laps import Lap, split_laps
 from minifuser.lowering.online import make_online
-from minifuser.lowering.passes import Pass, split_passes
 from minifuser.lowering.signature import VECTOR_BYTES
 
 _FIELDS = {"Mean": 3, "Moments": 3, "ExpSum": 2}
@@ -24,17 +24,17 @@ class Traits:
     row_divisor: int
     column_divisor: int
     shiftable: bool
-    span_loads: tuple[int, ...]  # the itemsizes of those whose rows lie end to end from an aligned address
-    span_stores: tuple[int, ...]
-    bundle: int
-    exchanges: int  # row reductions that wait for one another
+    span_loads: tuple[Access, ...]  # those whose rows lie end to end from an aligned address
+    span_stores: tuple[Access, ...]
+    bundle: int  # see `Body`
+    exchanges: int  # totals that wait for one another
     online_exchanges: int  # the same, with online statistics
-    reading_passes: int  # passes over the columns, with online statistics
+    reading_laps: int  # laps over the columns, with online statistics
     streamed: tuple[Access, ...]  # loads that differ from row to row and from column to column
     stageable: tuple[Access, ...]  # those of them that an asynchronous copy could fetch
-    revisited: tuple[Access, ...]  # those of them that more than one pass needs
+    revisited: tuple[Access, ...]  # those of them that more than one lap needs
     shared_by_rows: tuple[Access, ...]  # loads such as a weight's
-    carried_bytes: int  # of each element, kept in registers from one pass to another
+    carried_bytes: int  # of each element, kept in registers from one lap to another
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
     sums_all_groups: bool  # some column sums run over the groups too
@@ -80,30 +80,28 @@ def is_stageable(body: Body, load: Scalar) -> bool:
     return load.op == "load" and not load.operands and not load.mask and len(load.axes) == len(body.axes)
 
 
-def revisited(body: Body, passes: list[Pass]) -> list[Scalar]:
-    """The stageable loads that more than one pass needs."""
-    uses = Counter(x for each in passes for x in each.values if is_stageable(body, x))
+def revisited(body: Body, laps: list[Lap]) -> list[Scalar]:
+    """The stageable loads that more than one lap needs."""
+    uses = Counter(x for each in laps for x in each.values if is_stageable(body, x))
     return [load for load, count in uses.items() if count > 1]
 
 
 def describe_traits(arrangement: Arrangement) -> Traits:
     body = arrangement.body
     online = make_online(body)
-    plain_passes, online_passes = split_passes(body, carry=True), split_passes(online, carry=True)
-    stages = [
-        [sink for sink in each.sinks if sink in version.row_reductions]
-        for version, passes in ((body, plain_passes), (online, online_passes))
-        for each in passes
+    plain_laps, online_laps = split_laps(body, carry=True), split_laps(online, carry=True)
+    exchanged = [
+        [sink for sink in each.sinks if sink in version.totals]
+        for version, laps in ((body, plain_laps), (online, online_laps))
+        for each in laps
     ]
-    read = dict.fromkeys(x for each in plain_passes for x in each.values if x.op in ("load", "random"))
+    read = dict.fromkeys(x for each in plain_laps for x in each.values if x.op in ("load", "random"))
 
-    def accesses(loads: list[Scalar]) -> tuple[Access, ...]:
+    def accesses(loads: Sequence[Scalar]) -> tuple[Access, ...]:
         return tuple(arrangement.accesses[load.place] for load in loads)
 
-    def spanned(moves: Iterable[Scalar]) -> tuple[int, ...]:
-        return tuple(
-            x.itemsize for x in moves if arrangement.dense and arrangement.accesses[x.place].in_phase
-        )
+    def spanned(moves: Sequence[Scalar]) -> tuple[Access, ...]:
+        return tuple(access for access in accesses(moves) if arrangement.dense and access.in_phase)
 
     stageable = [load for load in read if is_stageable(body, load)]
     return Traits(
@@ -115,16 +113,16 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         shiftable=arrangement.phase is not None,
         span_loads=spanned(stageable),
         span_stores=spanned(body.stores),
-        bundle=arrangement.bundle,
+        bundle=body.bundle,
         exchanges=max(body.depths.values()),
         online_exchanges=max(online.depths.values()),
-        reading_passes=sum(bool(each.sinks) for each in online_passes),
+        reading_laps=sum(bool(each.sinks) for each in online_laps),
         streamed=accesses([load for load in read if is_streamed(body, load)]),
         stageable=accesses(stageable),
-        revisited=accesses(revisited(body, split_passes(body, carry=False))),
+        revisited=accesses(revisited(body, split_laps(body, carry=False))),
         shared_by_rows=accesses([load for load in read if body.per_column(load)]),
-        carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_passes for value in each.carried),
-        row_state_bytes=max(map(state_bytes, stages)),
-        column_state_bytes=state_bytes(body.column_reductions),
-        sums_all_groups=any(map(body.sums_all_groups, body.column_reductions)),
+        carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_laps for value in each.carried),
+        row_state_bytes=max(map(state_bytes, exchanged)),
+        column_state_bytes=state_bytes(body.trailing),
+        sums_all_groups=any(map(body.sums_all_groups, body.trailing)),
     )

@@ -1,43 +1,286 @@
-"""`Schedule`: how one kernel is laid over the GPU. Every legal schedule gives the right answer."""
+"""`Schedule`: how one kernel is laid over the GPU. Every legal schedule gives the right answer.
+
+It is a `Split` for each level of the body that has a choice, and one of each kind of `Choice`. A choice has
+only the settings that make sense for it, and states its own rules. docs/glossary.md has the words.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from minifuser.lowering.arrange import Access
 from minifuser.lowering.signature import VECTOR_BYTES
-from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
+from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.problem import Problem, Traits
 
-BARRIER_BYTES = 16  # two mbarriers, at the start of shared memory
-SPAN_ITEM_STEP = 4  # their items are single elements, so an exact count would take a kernel for each width
+Rules: TypeAlias = dict[str, bool]  # each as a sentence, and whether it holds
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+@dataclass(frozen=True)
+class Choice:
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        return {}
+
+
+@dataclass(frozen=True)
+class Blocks(Choice):
+    """Those that share a row's totals."""
+
+
+@dataclass(frozen=True)
+class OneBlock(Blocks):
+    pass
+
+
+@dataclass(frozen=True)
+class Cluster(Blocks):
+    """They exchange through distributed shared memory."""
+
+    cluster: int
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        fits = 1 < self.cluster <= device.max_cluster
+        return {"a cluster fits the device and shares a reduction": fits and problem.traits.exchanges > 0}
+
+
+@dataclass(frozen=True)
+class Grid(Blocks):
+    """A slice of a cooperative grid, which exchanges through global memory."""
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        rereads = isinstance(s.hold, Reread) and isinstance(s.walk, Once)
+        return {
+            "a grid shares a reduction, and rereads its one row": rereads and problem.traits.exchanges > 0,
+            "a grid that exchanges is resident": problem.rows <= device.sms * s.slots,
+        }
+
+
+def cluster_of(count: int) -> Blocks:
+    return Cluster(count) if count > 1 else OneBlock()
+
+
+@dataclass(frozen=True)
+class Walk(Choice):
+    """How the blocks get through the rows."""
+
+
+@dataclass(frozen=True)
+class Once(Walk):
+    """A block for each tile."""
+
+
+@dataclass(frozen=True)
+class Resident(Walk):
+    """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory."""
+
+    prefetch: int = 0
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        return {"a prefetched row waits in shared memory": not self.prefetch or isinstance(s.hold, Shared)}
+
+
+@dataclass(frozen=True)
+class Hold(Choice):
+    """Where a row waits between laps."""
+
+    def stages(self, walk: Walk) -> int:
+        """How many times a thread's items fit the shared memory that it takes."""
+        return 0
+
+    def candidates(self, traits: Traits) -> tuple[Access, ...]:
+        """The loads that those stages are for."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Held(Hold):
+    hoist: bool = False  # values that all rows share are loaded once, into registers
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        return {"the items of a held row just cover it": s.items == s.items_to_cover(problem.width)}
+
+
+@dataclass(frozen=True)
+class Registers(Held):
+    pass
+
+
+@dataclass(frozen=True)
+class Shared(Held):
+    def stages(self, walk: Walk) -> int:
+        return 1 + (walk.prefetch if isinstance(walk, Resident) else 0)
+
+    def candidates(self, traits: Traits) -> tuple[Access, ...]:
+        return traits.stageable
+
+
+@dataclass(frozen=True)
+class Reread(Hold):
+    """Each lap reads the row again, in steps. The first `kept_steps` of them wait in shared memory."""
+
+    kept_steps: int = 0
+
+    def stages(self, walk: Walk) -> int:
+        return self.kept_steps
+
+    def candidates(self, traits: Traits) -> tuple[Access, ...]:
+        return traits.revisited
+
+
+@dataclass(frozen=True)
+class Streamed(Hold):
+    """Nothing waits, since nothing is reduced. Each block takes one step along its rows."""
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        is_pointwise = not problem.traits.exchanges
+        return {"only pointwise work is streamed, and once": is_pointwise and isinstance(s.walk, Once)}
+
+
+@dataclass(frozen=True)
+class Mover(Choice):
+    """How elements get to the threads, whatever the width of a row."""
+
+    def item_step(self) -> int:
+        return 1
+
+    def vectors_in(self, width: int, vector: int) -> int:
+        return -(-width // vector)
+
+
+@dataclass(frozen=True)
+class Aligned(Mover):
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        return {"vectors divide the innermost columns": problem.traits.column_divisor % s.vector == 0}
+
+
+@dataclass(frozen=True)
+class Shifted(Mover):
+    """For odd widths: vectors start at a row's first aligned address, and its two edges move singly."""
+
+    def vectors_in(self, width: int, vector: int) -> int:
+        return width // vector
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        has_vectors = s.row_vector == 1 and s.vector in (2, 4, 8, 16)
+        return {
+            "only evenly spaced, contiguous rows can be shifted": problem.traits.shiftable and has_vectors
+        }
+
+
+@dataclass(frozen=True)
+class Spans(Mover):
+    """For narrow, odd widths: a block moves a tile through shared memory as one run of aligned vectors."""
+
+    def item_step(self) -> int:
+        return 4  # its items are single elements, so an exact count would take a kernel for each width
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        traits = problem.traits
+        narrowest = min((access.itemsize for access in traits.span_loads + traits.span_stores), default=1)
+        is_aligned = s.teams * traits.column_divisor * narrowest % VECTOR_BYTES == 0
+        is_local = isinstance(s.hold, Shared) and isinstance(s.blocks, OneBlock)
+        return {
+            "a span is dense, and starts at an aligned address": bool(traits.span_loads) and is_aligned,
+            "a span waits in one block's shared memory": is_local,
+            "a span is taken an element at a time": (s.vector, s.row_vector, s.fastest) == (1, 1, "columns"),
+        }
+
+
+class Split(NamedTuple):
+    """How one level is divided."""
+
+    threads: int = 1  # in a block
+    items: int = 1  # the vectors that a thread takes at a time
+    vector: int = 1  # the neighbours that it moves together
+    blocks: Blocks = OneBlock()
 
 
 class Schedule(NamedTuple):
-    """A team of threads works on `row_vector` rows at a time. Each of its threads takes `items` vectors of
-    `vector` columns, which must just cover the row unless it is read again for each pass."""
+    """`splits` are for the rows and the columns. Any other level has no choice: a block takes its rows from
+    one group, or whole bundles."""
 
-    lanes: int  # a team's threads in one block
-    teams: int  # in a block
-    items: int
-    vector: int = 1
-    row_vector: int = 1
-    across_rows: bool = False  # neighbouring threads take neighbouring rows, not neighbouring columns
-    cluster: int = 1  # the blocks that a team spans, exchanging through distributed shared memory
-    spread: bool = False  # a team spans a slice of the grid, exchanging through global memory
-    hold: Literal["registers", "shared", "reread"] = "registers"  # where a row waits between passes
-    # In shared memory: the current row and those being prefetched, or the first steps of a reread row.
-    stages: int = 0
-    row_loop: bool = False  # a resident grid walks the rows
-    shifted: bool = False  # each row's vectors start at an aligned address, and its two edges move singly
-    hoist: bool = False  # values that all rows share are loaded once, into registers
+    splits: tuple[Split, Split] = (Split(), Split())
+    fastest: Literal["columns", "rows"] = "columns"  # the level along which neighbouring threads lie
+    walk: Walk = Once()
+    hold: Hold = Registers()
+    mover: Mover = Aligned()
     online: bool = False  # see lowering/online.py
     blocks_per_sm: int = 0  # caps registers so that this many fit; a resident grid has no more
-    spans: bool = False  # a block moves its rows through shared memory as one run of aligned vectors
-    bundle: int = 1  # the neighbouring rows that share each total; see lowering/short_runs.py
+
+    def split(
+        self,
+        *,
+        lanes: int | None = None,
+        teams: int | None = None,
+        items: int | None = None,
+        vector: int | None = None,
+        row_vector: int | None = None,
+        blocks: Blocks | None = None,
+    ) -> Schedule:
+        """This schedule, with the parts of its splits that are given."""
+        rows, columns = self.splits
+        rows = Split(teams or rows.threads, rows.items, row_vector or rows.vector, rows.blocks)
+        items = columns.items if items is None else items  # a shifted row may have none
+        columns = Split(lanes or columns.threads, items, vector or columns.vector, blocks or columns.blocks)
+        return Schedule((rows, columns), *self[1:])
+
+    def covering(self, width: int) -> Schedule:
+        return self.split(items=self.items_to_cover(width))
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        return self.blocks, self.walk, self.hold, self.mover
+
+    @property
+    def teams(self) -> int:
+        return self.splits[0].threads
+
+    @property
+    def row_vector(self) -> int:
+        return self.splits[0].vector
+
+    @property
+    def lanes(self) -> int:
+        return self.splits[1].threads
+
+    @property
+    def items(self) -> int:
+        return self.splits[1].items
+
+    @property
+    def vector(self) -> int:
+        return self.splits[1].vector
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.splits[1].blocks
+
+    @property
+    def cluster(self) -> int:
+        blocks = self.splits[1].blocks
+        return blocks.cluster if isinstance(blocks, Cluster) else 1
+
+    @property
+    def across_rows(self) -> bool:
+        return self.fastest == "rows"
+
+    @property
+    def stages(self) -> int:
+        return self.hold.stages(self.walk)
 
     @property
     def threads(self) -> int:
         return self.lanes * self.teams
+
+    @property
+    def slots(self) -> int:
+        """The rows of a tile."""
+        return self.teams * self.row_vector
 
     @property
     def block_columns(self) -> int:
@@ -50,161 +293,40 @@ class Schedule(NamedTuple):
         return 1 if WARP % self.teams else min(self.lanes, WARP // self.teams)
 
     @property
-    def paired_lanes(self) -> bool:
-        """Whether two lanes of a team sit side by side, so that a transposed store fills its sectors.
-        Lanes that shuffle cannot, and a tile in shared memory is slower so."""
-        transposes = self.across_rows and self.vector > 1 and self.row_vector > 1
-        return transposes and self.hold == "reread" and self.lanes_in_warp == 1 and self.lanes % 2 == 0
-
-    @property
     def warps(self) -> int:
-        """That a team spans in one block."""
+        """That a team has in one block."""
         return self.lanes // self.lanes_in_warp
 
     @property
-    def slots(self) -> int:
-        """The rows that a block works on at a time."""
-        return self.teams * self.row_vector
-
-    @property
-    def prefetches(self) -> bool:
-        return self.hold == "shared" and self.stages > 1
-
-    @property
-    def has_owners(self) -> bool:
-        """Whether one thread combines each row's accumulators for all, at the price of a second barrier."""
-        many_senders = self.spread or self.warps * self.cluster > 4
-        return (self.bundle > 1 or (many_senders and self.row_vector > 1)) and self.lanes >= self.row_vector
+    def paired_lanes(self) -> bool:
+        """Whether two lanes of a team sit side by side, so that a transposed store fills its sectors.
+        Lanes that shuffle cannot, and a held tile is slower so."""
+        transposes = self.across_rows and self.vector > 1 and self.row_vector > 1
+        return (
+            transposes and not isinstance(self.hold, Held) and self.lanes_in_warp == 1 and self.lanes % 2 == 0
+        )
 
     @property
     def edges(self) -> int:
         """The single elements of a shifted row that a thread may have to take."""
-        return -(-2 * (self.vector - 1) * self.shifted // self.lanes)
-
-    @property
-    def item_step(self) -> int:
-        return SPAN_ITEM_STEP if self.spans else 1
+        return -(-2 * (self.vector - 1) // self.lanes) if isinstance(self.mover, Shifted) else 0
 
     def vectors_in(self, width: int) -> int:
-        return width // self.vector if self.shifted else -(-width // self.vector)
+        return self.mover.vectors_in(width, self.vector)
 
     def items_to_cover(self, width: int) -> int:
-        return round_up(-(-self.vectors_in(width) // (self.lanes * self.cluster)), self.item_step)
+        return round_up(-(-self.vectors_in(width) // (self.lanes * self.cluster)), self.mover.item_step())
+
+    def settings(self) -> dict[str, object]:
+        """All that it says, flat and by name."""
+        found = {name: getattr(self, name) for name in ("lanes", "teams", "items", "vector", "row_vector")}
+        found["fastest"] = self.fastest
+        for kind, choice in zip(("blocks", "walk", "hold", "mover"), self.choices, strict=True):
+            found |= {kind: type(choice).__name__.lower(), **vars(choice)}
+        return found | {"online": self.online, "blocks_per_sm": self.blocks_per_sm}
 
     def __str__(self) -> str:
-        defaults = self._field_defaults
-        shown = {name: value for name, value in self._asdict().items() if value != defaults.get(name)}
+        usual = {**Schedule().settings(), "lanes": None, "teams": None, "items": None}
+        shown = {name: value for name, value in self.settings().items() if value != usual.get(name, 0)}
+        shown.pop("blocks" if "cluster" in shown else "", None)
         return " ".join(name if value is True else f"{name}={value}" for name, value in shown.items())
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The elements of one tensor that belong to one item of one thread, moved `run` at a time."""
-
-    rows: int
-    columns: int
-    run: int
-    along_rows: bool
-    itemsize: int
-    unaligned: bool = False  # each run is cut out of two aligned ones
-
-    @property
-    def bytes(self) -> int:
-        """In registers or shared memory, where a run takes whole words."""
-        return self.rows * self.columns // self.run * max(4, self.run * self.itemsize)
-
-    @property
-    def copies_asynchronously(self) -> bool:
-        return self.run * self.itemsize >= 4 and not self.unaligned
-
-
-def tile_of(access: Access, schedule: Schedule) -> Tile:
-    rows = schedule.row_vector if access.along_rows else 1
-    columns = schedule.vector if access.along_columns else 1
-    down, along = min(rows, access.along_rows), min(columns, access.along_columns)
-    full = VECTOR_BYTES // access.itemsize
-    if schedule.shifted:
-        along = min(columns, full) if access.in_phase else 1
-    if access.can_realign and columns >= full > 2 * along:
-        return Tile(rows, columns, full, False, access.itemsize, unaligned=True)
-    return Tile(rows, columns, max(down, along, 1), down > max(along, 1), access.itemsize)
-
-
-class SharedLayout(NamedTuple):
-    mailbox_bytes: int  # two take turns, if there is more than one exchange
-    scratch_offset: int  # staged rows; after the row loop, the teams' column sums
-    column_pitch: int
-    total_bytes: int
-
-
-def round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
-
-
-def stage_bytes(traits: Traits, schedule: Schedule) -> int:
-    if schedule.spans:
-        return sum(traits.span_loads) * schedule.items * schedule.threads
-    tiles = (
-        tile_of(access, schedule)
-        for access in (traits.revisited if schedule.hold == "reread" else traits.stageable)
-    )
-    return sum(tile.bytes for tile in tiles if tile.copies_asynchronously) * schedule.items * schedule.threads
-
-
-def shared_layout(traits: Traits, schedule: Schedule) -> SharedLayout:
-    senders = schedule.warps * schedule.cluster
-    if schedule.has_owners:
-        senders = max(schedule.warps + schedule.cluster, schedule.spread * schedule.threads // schedule.slots)
-    sends = senders > 1 or schedule.has_owners
-    mailbox = round_up(sends * senders * schedule.slots * traits.row_state_bytes, VECTOR_BYTES)
-    exchanges = traits.online_exchanges if schedule.online else traits.exchanges
-    used_again = exchanges > 1 or schedule.row_loop or (schedule.spread and not schedule.has_owners)
-    offset = round_up(BARRIER_BYTES + (2 if used_again else 1) * mailbox, 128)
-    columns = schedule.block_columns + schedule.shifted * schedule.vector
-    pitch = (columns + columns // WARP) | 1  # padded against bank conflicts
-    staged = schedule.stages * stage_bytes(traits, schedule)
-    staged += schedule.spans * sum(traits.span_stores) * schedule.items * schedule.threads
-    scratch = max(staged, schedule.teams * pitch * traits.column_state_bytes)
-    return SharedLayout(mailbox, offset, pitch, offset + scratch if mailbox or scratch else 0)
-
-
-def _is_power_of_two(count: int) -> bool:
-    return count > 0 and count & (count - 1) == 0
-
-
-def why_illegal(schedule: Schedule, problem: Problem, device: DeviceModel) -> str | None:
-    s, traits = schedule, problem.traits
-    in_warp = s.lanes_in_warp
-    needed_items = s.items_to_cover(problem.width)
-    shared = shared_layout(traits, s).total_bytes
-    narrowest = min(traits.span_loads + traits.span_stores, default=1)
-    rules = {
-        "a block fits a launch": s.threads <= MAX_THREADS,
-        "lanes that shuffle fill their warps": s.threads % WARP == 0 or (s.across_rows and in_warp == 1),
-        "a team tiles its warps": _is_power_of_two(in_warp) and s.lanes % in_warp == 0,
-        "a block's owners add up whole bundles": s.bundle == traits.bundle
-        and (s.bundle == 1 or (s.has_owners and s.slots % s.bundle == 0)),
-        "a span is dense, and starts at an aligned address": not s.spans
-        or (bool(traits.span_loads) and s.teams * traits.column_divisor * narrowest % VECTOR_BYTES == 0),
-        "a span waits in one block's shared memory, and is taken an element at a time": not s.spans
-        or (s.hold, s.cluster, s.vector, s.row_vector, s.across_rows) == ("shared", 1, 1, 1, False),
-        "vectors divide the innermost axes": traits.row_divisor % s.row_vector == 0
-        and (s.shifted or traits.column_divisor % s.vector == 0),
-        "only evenly spaced, contiguous rows can be shifted": not s.shifted
-        or (traits.shiftable and s.row_vector == 1 and s.vector in (2, 4, 8, 16)),
-        "the items of a held row just cover it": s.items == needed_items or s.hold == "reread",
-        "only what waits in shared memory has stages": s.hold == "reread"
-        or (s.stages > 0) == (s.hold == "shared"),
-        "prefetching needs a next row": s.row_loop or not s.prefetches,
-        "a cluster fits the device and shares a reduction": s.cluster == 1
-        or (s.cluster <= device.max_cluster and traits.exchanges > 0 and not s.spread),
-        "a spread team rereads its one row": not s.spread or (s.hold == "reread" and not s.row_loop),
-        "a grid that exchanges is resident": not (s.spread and traits.exchanges)
-        or problem.rows <= device.sms * s.slots,
-        "column sums stay in one thread's registers": not traits.column_state_bytes
-        or (s.row_loop and s.hold != "reread" and (s.cluster == 1 or s.teams == 1)),
-        "only a row that is held can have hoisted values": not s.hoist or s.hold != "reread",
-        "the blocks fit an SM": shared <= device.shared_bytes
-        and s.blocks_per_sm <= device.resident_blocks(s.threads, shared),
-    }
-    return next((rule for rule, holds in rules.items() if not holds), None)

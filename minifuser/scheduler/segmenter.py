@@ -20,8 +20,8 @@ from minifuser.lowering.lower import Refusal, lower
 from minifuser.lowering.signature import Buffer
 from minifuser.lowering.simplify import VIEWS, is_exact
 from minifuser.scheduler import cuts
-from minifuser.scheduler.column_sums import column_sum_capacity
 from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
 from minifuser.scheduler.problem import state_bytes
 
 MAX_CANDIDATES = 4  # the earlier kernels that a root tries
@@ -83,18 +83,18 @@ class _Segmenter:
 
     def _lower(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
         if not targets:
-            return Segment({}, {}, [], Body((), (), (), ()))
+            return Segment({}, {}, [], Body.over((), (), stores=()))
         body, facts = lower(self.graph, targets, sources), self.graph.facts
-        if body.column_reductions:
+        if body.trailing:
             _, rows, width = body.extents
             late = (
                 target for target, store in zip(targets, body.stores, strict=True) if store in body.deferred
             )
             if not self.broadcast_later.isdisjoint(late):
                 raise Refusal("it reduces other axes, and the kernel that uses it can compute it for free")
-            if facts.less(column_sum_capacity(state_bytes(body.column_reductions), self.device), width):
+            if facts.less(column_sum_capacity(state_bytes(body.trailing), self.device), width):
                 raise Refusal("its sums over rows are too wide to stay on chip")
-            if body.grouped and facts.less(rows, MIN_ROWS_PER_GROUP):
+            if body.groups and facts.less(rows, MIN_ROWS_PER_GROUP):
                 raise Refusal("its partial sums would move more bytes than reading the input again")
         reached = topological(targets, sources.__contains__)
         loaded = {node: sources[node] for node in reached if node in sources}

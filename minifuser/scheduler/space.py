@@ -1,14 +1,31 @@
-"""A spread of the legal schedules of a problem, for tests and tuning sweeps."""
+"""A spread of the legal schedules of a problem, for tests and tuning."""
 
 import itertools
 import math
 from collections.abc import Iterator
 
 from minifuser.scheduler.device import WARP, DeviceModel
+from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
-from minifuser.scheduler.schedule import Schedule, stage_bytes, why_illegal
+from minifuser.scheduler.resources import stage_bytes
+from minifuser.scheduler.schedule import (
+    Aligned,
+    Grid,
+    Mover,
+    Once,
+    Registers,
+    Reread,
+    Resident,
+    Schedule,
+    Shared,
+    Shifted,
+    Spans,
+    Streamed,
+    cluster_of,
+)
 
 MAX_ELEMENTS_PER_THREAD = 256
+MAX_BUNDLED_SLOTS = 512
 
 
 def legal_schedules(problem: Problem, device: DeviceModel) -> list[Schedule]:
@@ -23,35 +40,36 @@ def _layouts(problem: Problem) -> Iterator[Schedule]:
     """Vectors and block shapes."""
     traits, full = problem.traits, problem.traits.full_vector
     vector, row_vector = traits.natural_vector, traits.natural_row_vector
-    vectors = [
-        (vector, row_vector, False),
-        (vector, 1, False),
-        (max(1, vector // 2), max(1, row_vector // 2), False),
+    vectors: list[tuple[int, int, Mover]] = [
+        (vector, row_vector, Aligned()),
+        (vector, 1, Aligned()),
+        (max(1, vector // 2), max(1, row_vector // 2), Aligned()),
     ]
     if vector < full and traits.columns_contiguous:
-        vectors.append((full, 1, True))
-    for (vector, row_vector, shifted), threads in itertools.product(vectors, (64, 128, 256, 512, 1024)):
+        vectors.append((full, 1, Shifted()))
+    for (vector, row_vector, mover), threads in itertools.product(vectors, (64, 128, 256, 512, 1024)):
+        base = Schedule().split(vector=vector, row_vector=row_vector)
         for lanes in (1 << power for power in range(threads.bit_length())):
             if traits.bundle > 1:
                 teams = threads // lanes * (traits.bundle // math.gcd(traits.bundle, row_vector))
                 fitting = max(row_vector, min(threads // teams, -(-problem.width // vector)))
-                if teams * row_vector <= 512:
-                    yield Schedule(fitting, teams, 1, vector, row_vector, True, bundle=traits.bundle)
+                if teams * row_vector <= MAX_BUNDLED_SLOTS:
+                    yield base.split(lanes=fitting, teams=teams)._replace(fastest="rows")
             elif lanes * vector < 2 * problem.width or lanes == 1:
-                base = Schedule(lanes, threads // lanes, 1, vector, row_vector, shifted=shifted)
+                block = base.split(lanes=lanes, teams=threads // lanes)._replace(mover=mover)
                 if traits.columns_contiguous or lanes >= WARP:
-                    yield base
+                    yield block
                 if not traits.columns_contiguous or traits.transposed:
-                    yield base._replace(across_rows=True)
+                    yield block._replace(fastest="rows")
 
 
 def _spans(problem: Problem) -> Iterator[Schedule]:
     hoists = {False, bool(problem.traits.shared_by_rows)}
     for threads, power, hoist in itertools.product((64, 128, 256, 512), range(7), hoists):
-        base = Schedule(1 << power, threads >> power, 1, hold="shared", stages=1, hoist=hoist, spans=True)
-        base = base._replace(items=base.items_to_cover(problem.width))
+        base = Schedule(hold=Shared(hoist), mover=Spans()).split(lanes=1 << power, teams=threads >> power)
+        base = base.covering(problem.width)
         if base.lanes <= problem.width and base.items <= MAX_ELEMENTS_PER_THREAD // 4:
-            yield from (base, *(base._replace(row_loop=True, stages=stages) for stages in (1, 2, 3)))
+            yield from (base, *(base._replace(walk=Resident(prefetch)) for prefetch in range(3)))
 
 
 def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
@@ -59,19 +77,20 @@ def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator
     traits = problem.traits
     onlines = (False, True) if traits.online_exchanges < traits.exchanges else (False,)
     for cluster, online in itertools.product((1, 2, 4, 8), onlines):
-        team = base._replace(cluster=cluster, online=online)
-        for items, spread in itertools.product((1, 2, 4), (False, True)):
-            reread = team._replace(items=items, hold="reread", spread=spread)
-            yield reread
-            if traits.reading_passes > 1 and (step_bytes := stage_bytes(traits, reread)):
-                yield from (
-                    reread._replace(stages=device.shared_bytes * n // 8 // step_bytes) for n in (3, 5, 6)
-                )
-        items = team.items_to_cover(problem.width)
-        if items * base.vector * base.row_vector > MAX_ELEMENTS_PER_THREAD:
+        team = base.split(blocks=cluster_of(cluster))._replace(online=online)
+        for items in (1, 2, 4):
+            stepping = team.split(items=items)._replace(hold=Reread())
+            widest = stepping.split(blocks=Grid()) if traits.exchanges else stepping._replace(hold=Streamed())
+            for reread in [stepping, widest] if cluster == 1 else [stepping]:
+                yield reread
+                if traits.reading_laps > 1 and (step_bytes := stage_bytes(traits, reread)):
+                    kept = (device.shared_bytes * eighths // 8 // step_bytes for eighths in (3, 5, 6))
+                    yield from (reread._replace(hold=Reread(steps)) for steps in kept)
+        held = team.covering(problem.width)
+        if held.items * base.vector * base.row_vector > MAX_ELEMENTS_PER_THREAD:
             continue
-        for hoist, row_loop in itertools.product({False, bool(traits.shared_by_rows)}, (False, True)):
-            held = team._replace(items=items, hoist=hoist, row_loop=row_loop)
-            yield held
+        for hoist, is_resident in itertools.product({False, bool(traits.shared_by_rows)}, (False, True)):
+            walks = [Resident(prefetch) for prefetch in range(4)] if is_resident else [Once()]
+            yield held._replace(hold=Registers(hoist), walk=walks[0])
             if traits.stageable:
-                yield from (held._replace(hold="shared", stages=stages) for stages in (1, 2, 3, 4))
+                yield from (held._replace(hold=Shared(hoist), walk=walk) for walk in walks)

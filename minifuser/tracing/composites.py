@@ -154,7 +154,7 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     if not (_needs_gradient(x) and x.is_floating_point() and x.ndim):
         return NotImplemented
     x = x.to(dtype or x.dtype)
-    product = _Product.apply(x.flatten(), 0) if dim is None else _Product.apply(x, dim)
+    product = _Product.apply(x.flatten() if dim is None else x, dim or 0)  # type: ignore[no-untyped-call]
     return product if keepdim else product.squeeze(dim or 0)
 
 

@@ -1,4 +1,4 @@
-"""Splits the work on a row into passes over its columns, with row reductions completing in between."""
+"""Splits the work on a row into laps over its columns, with row reductions completing in between."""
 
 from dataclasses import dataclass
 
@@ -8,44 +8,42 @@ from minifuser.lowering.body import Body, Scalar
 
 
 @dataclass(frozen=True)
-class Pass:
+class Lap:
     row_values: list[Scalar]  # computed once for each row, before the columns
     values: list[Scalar]  # computed at each column
     sinks: list[Scalar]  # the stores and reductions that take those values
-    carried: list[Scalar]  # costly values that a later pass needs, and gets from registers
+    carried: list[Scalar]  # costly values that a later lap needs, and gets from registers
 
 
-def split_passes(body: Body, carry: bool, carry_loads: bool = False) -> list[Pass]:
-    """The last pass has row values only. Stores of row values are left for after it."""
+def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
+    """The last lap has row values only. Stores of row values are left for after it."""
     stores = [store for store in body.stores if store not in body.deferred]
-    needed = topological([*stores, *body.column_reductions])
-    turn = {x: body.depths[x] - 1 for x in needed if x in body.row_reductions}
-    turn |= {x: body.depths[x] for x in (*stores, *body.column_reductions) if not body.per_row(x)}
-    # Sums over rows share the most with the last pass, and an input must outlast all passes that read it.
+    needed = topological([*stores, *body.trailing])
+    turn = {x: body.depths[x] - 1 for x in needed if x in body.totals}
+    turn |= {x: body.depths[x] for x in (*stores, *body.trailing) if not body.per_row(x)}
+    # Sums over rows share the most with the last lap, and an input must outlast all laps that read it.
     last = max(turn.values(), default=-1)
-    turn |= {
-        x: last for x in turn if x in body.column_reductions or (x.op == "store" and x.buffer.role == "input")
-    }
+    turn |= {x: last for x in turn if x in body.trailing or (x.op == "store" and x.buffer.role == "input")}
 
     def is_costly(value: Scalar) -> bool:
         if value.op == "load":
             return carry_loads and not body.per_column(value)
         return value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly
 
-    passes: list[Pass] = []
-    computed_in: dict[Scalar, Pass] = {}
+    laps: list[Lap] = []
+    computed_in: dict[Scalar, Lap] = {}
     known: set[Scalar] = set()
     for number in range(last + 2):
         sinks = [x for x in turn if turn[x] == number]
         terms = [operand for sink in sinks for operand in sink.operands]
         reached = topological(terms, lambda x: body.per_row(x) or x in computed_in)
-        # As late as possible, so that no pass waits for a load that it does not need.
+        # As late as possible, so that no lap waits for a load that it does not need.
         wanted = terms if number <= last else [store for store in stores if body.per_row(store)]
         row_values = [
             x for x in topological(wanted, lambda x: x.op == "reduce") if body.per_row(x) and x not in known
         ]
         known.update(row_values)
-        current = Pass(
+        current = Lap(
             [x for x in row_values if x.op not in ("store", "reduce")],
             [x for x in reached if not body.per_row(x)],
             sinks,
@@ -56,5 +54,5 @@ def split_passes(body: Body, carry: bool, carry_loads: bool = False) -> list[Pas
                 computed_in[value].carried.append(value)
             elif carry and is_costly(value):
                 computed_in.setdefault(value, current)
-        passes.append(current)
-    return passes
+        laps.append(current)
+    return laps

@@ -1,0 +1,111 @@
+"""The statements that compute: a row's values, and those of each element in a lap."""
+
+from collections.abc import Sequence
+
+from minifuser.codegen.accesses import Transfer, transfers
+from minifuser.codegen.draft import Draft, Part
+from minifuser.codegen.parameters import C_TYPES
+from minifuser.codegen.tree import Array, Assign, Block, Call, Let, Statement, block, unrolled
+from minifuser.codegen.work import EachItem, Load, Store
+from minifuser.lowering.body import Scalar
+
+
+def define(draft: Draft, scalar: Scalar, expression: str) -> Let:
+    return Let(f"const {draft.code.type_of(scalar)}", draft.names[scalar], expression, scalar.op == "checked")
+
+
+def is_packable(draft: Draft, scalar: Scalar) -> bool:
+    """Whether it is a load whose addresses are known before the work on an item begins."""
+    known = all(draft.body.per_row(x) and not draft.code.varies_with_k(x) for x in scalar.operands)
+    return scalar.op in ("load", "random") and known
+
+
+def row_loads(draft: Draft) -> tuple[Scalar, ...]:
+    return tuple(x for lap in draft.vectors.laps for x in lap.row_values if x.op == "load" and not x.operands)
+
+
+def _element(transfer: Transfer, loops: str) -> str:
+    return f"{transfer.pack}[{transfer.position(loops)}]"
+
+
+def row_values(draft: Draft, values: Sequence[Scalar]) -> Block:
+    code, names, fetched = draft.code, draft.names, row_loads(draft)
+
+    def expression(scalar: Scalar, loops: str) -> str:
+        if scalar in fetched:
+            return _element(Transfer(draft, draft.vectors, scalar), loops)
+        if scalar.op == "field":
+            total = scalar.operands[0]
+            return f"lap{draft.body.depths[total] - 1}[{draft.k}].{names[total]}.{scalar.detail}"
+        return code.compute(scalar, loops, ["row_live"])
+
+    values = [x for x in values if x.op != "constant"]
+    varying = [x for x in values if code.varies_with_k(x)]
+    each_row = block(Assign(f"{names[x]}[k]", expression(x, "k")) for x in varying)
+    return block(
+        (define(draft, x, expression(x, "")) for x in values if x not in varying),
+        (Array(code.type_of(x), names[x], "[ROW_VECTOR]") for x in varying),
+        unrolled("k", draft.schedule.row_vector, each_row),
+    )
+
+
+def _storing(draft: Draft, part: Part, stores: Sequence[Scalar], loops: str) -> tuple[Block, Block, Block]:
+    """What declares an item's results, what collects one element of each, and what writes them."""
+    moved = transfers(draft, part, stores)
+    counts = {x: part.patches[x].rows * part.patches[x].columns for x in stores}
+    return (
+        block(Array(C_TYPES[x.dtype], draft.names[x], f"[{counts[x]}]") for x in stores),
+        block(
+            Assign(f"{x.name}[{x.position(loops)}]", draft.code.value(x.access.operands[0], loops))
+            for x in moved
+        ),
+        block(Store(part, x) for x in stores),
+    )
+
+
+def row_stores(draft: Draft) -> Block:
+    stores = [x for x in draft.body.stores if draft.body.per_row(x) and x not in draft.body.deferred]
+    declare, collect, write = _storing(draft, draft.vectors, stores, draft.k.strip("0"))
+    return block(declare, unrolled("k", draft.schedule.row_vector, collect), write)
+
+
+def lap_work(draft: Draft, part: Part, number: int) -> Block:
+    lap, loops, names = part.laps[number], draft.loops(part), draft.names
+    j = "j" if part.vector > 1 else "0"
+    carried_in = {x for earlier in part.laps[:number] for x in earlier.carried}
+    loads = [x for x in lap.values if is_packable(draft, x) and x not in carried_in]
+
+    def kept(scalar: Scalar) -> str:
+        return f"{part.prefix}kept_{names[scalar]}"
+
+    element: list[Statement] = []
+    for value in lap.values:
+        if value in carried_in:
+            expression = f"{kept(value)}[i][{draft.k}][{j}]"
+        elif is_packable(draft, value):
+            expression = _element(Transfer(draft, part, value), loops)
+        else:
+            expression = draft.code.compute(value, loops, [])
+        element.append(define(draft, value, expression))
+        if value in lap.carried:
+            element.append(Assign(f"{kept(value)}[i][{draft.k}][{j}]", names[value]))
+    declare, collect, write = _storing(draft, part, [x for x in lap.sinks if x.op == "store"], loops)
+    element += collect
+    before: list[Statement] = []
+    after: list[Statement] = []
+    for sink in (x for x in lap.sinks if x.op == "reduce"):
+        name, terms = names[sink], [draft.code.value(x, loops) for x in sink.operands]
+        if sink in draft.body.trailing:
+            element.append(Call(f"{part.prefix}column_sums[i][{j}].{name}.merge({{{', '.join(terms)}}})"))
+            continue
+        arrays = [name.replace("reduce", word) for word in ("terms", "indices")[: len(terms)]]
+        for operand, array, term in zip(sink.operands, arrays, terms, strict=True):
+            before.append(Array(C_TYPES[operand.dtype], array, f"[{part.vector}]"))
+            element.append(Assign(f"{array}[{j}]", term))
+        after.append(Call(f"lap{number}[{draft.k}].{name}.add({', '.join(arrays)})"))
+    row = block(before, unrolled("j", part.vector, block(element)), after)
+    item = block(
+        (Load(part, x) for x in loads), declare, unrolled("k", draft.schedule.row_vector, row), write
+    )
+    extents = f"[{part.items}][ROW_VECTOR][{part.vector}]"
+    return block((Array(draft.code.type_of(x), kept(x), extents) for x in lap.carried), EachItem(part, item))

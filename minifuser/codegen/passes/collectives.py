@@ -1,0 +1,69 @@
+"""Gives each reduction its accumulators. A team exchanges its totals after each lap, and a block leaves its
+trailing sums in global memory after its last tile."""
+
+from dataclasses import replace
+
+from minifuser.codegen.draft import Draft, Part
+from minifuser.codegen.tree import Array, Assign, Barrier, Block, Call, Comment, Let, block, find, rewrite
+from minifuser.codegen.work import EachItem, EachTile, RunLap
+from minifuser.scheduler.resources import has_owners
+from minifuser.scheduler.schedule import Cluster, Grid, OneBlock
+
+# The helpers of team.cuh: without owners, and with them.
+_EXCHANGES = {
+    OneBlock: ("team_reduce<InBlock>", "owners_reduce"),
+    Cluster: ("team_reduce<InCluster>", "owners_cluster_reduce"),
+    Grid: ("grid_reduce", "owners_grid_reduce"),
+}
+
+
+def exchange_totals(draft: Draft, statements: Block) -> Block:
+    s = draft.schedule
+    helper = _EXCHANGES[type(s.blocks)][has_owners(draft.traits, s)]
+
+    def exchange(lap: RunLap) -> RunLap:
+        if not draft.totals(draft.vectors.laps[lap.number]):
+            return lap
+        state, arguments = f"lap{lap.number}", "team, lane, turn"
+        if isinstance(s.blocks, Grid):
+            arguments += f", p.scratch + {lap.number * draft.letter_bytes}ll * gridDim.x, blocks"
+        start = _accumulators(state.title(), state, "[ROW_VECTOR]")
+        return replace(lap, body=block(start, lap.body, Barrier(f"{helper}({state}, {arguments})")))
+
+    def prepare(tiles: EachTile) -> Block:
+        opening = [Barrier("open_cluster_barriers(shared_memory())")] * isinstance(s.blocks, Cluster)
+        return Let("int", "turn", "0"), replace(tiles, once=block(tiles.once, opening))
+
+    return rewrite(rewrite(statements, RunLap, exchange), EachTile, prepare)
+
+
+def write_trailing_sums(draft: Draft, statements: Block) -> Block:
+    if not draft.body.trailing:
+        return statements
+    vectors, *edges = parts = list(dict.fromkeys(each.part for each in find(statements, EachItem)))
+    start = block(
+        *(_accumulators("ColumnSums", f"{x.prefix}column_sums", f"[{x.items}][{x.vector}]") for x in parts)
+    )
+    partials = "reinterpret_cast<ColumnSums*>(p.scratch) + (long long)(blockIdx.x / blocks) * p.width"
+    end = block(
+        Comment(),
+        Call("release_next_kernel()"),
+        Let("ColumnSums*", "partials", partials),
+        Barrier("__syncthreads()"),
+        (_leave_singly(draft, part) for part in edges),
+        Barrier(
+            f"write_partials(partials, column_sums, team, lane, {vectors.start}, {vectors.end}, p.width)"
+        ),
+    )
+    return rewrite(statements, EachTile, lambda tiles: block(replace(tiles, once=tiles.once + start), end))
+
+
+def _accumulators(state: str, name: str, extents: str) -> Block:
+    return Array(state, name, extents), Call(f"reset({name})")
+
+
+def _leave_singly(draft: Draft, part: Part) -> EachItem:
+    sums = f"{part.prefix}column_sums[i][0]"
+    if draft.schedule.teams > 1:
+        return EachItem(part, (Assign("team_sum<ColumnSums>(team, col)", sums),), masked=False)
+    return EachItem(part, (Call(f"write_state(partials + col, {sums})"),), masked=False)

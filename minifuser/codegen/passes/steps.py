@@ -1,0 +1,85 @@
+"""Has each lap read a row that is not held, a step at a time. All of a step's loads start before its work."""
+
+from dataclasses import replace
+
+from minifuser.codegen.accesses import Transfer
+from minifuser.codegen.draft import Draft, Part
+from minifuser.codegen.staging import own_slot, slot_pointers, staged_transfers
+from minifuser.codegen.tree import Assign, Block, Call, Comment, For, If, Let, Scope, block, find, rewrite
+from minifuser.codegen.work import EachItem, EachTile, Load, RunLap
+from minifuser.scheduler.problem import is_stageable
+from minifuser.scheduler.schedule import Grid, Held, Streamed
+
+
+def read_in_steps(draft: Draft, statements: Block) -> Block:
+    if isinstance(draft.schedule.hold, Held):
+        return statements
+    staged = staged_transfers(draft, statements, fewest_laps=2)
+    loads = {lap.number: _loads(draft, lap) for lap in find(statements, RunLap)}
+
+    def is_new(load: Transfer, number: int) -> bool:
+        return not any(load in loads[earlier] for earlier in loads if earlier < number)
+
+    def step_through(lap: RunLap) -> RunLap:
+        def one_step(items: EachItem) -> Block:
+            if isinstance(items.part.hold, Held):
+                return (items,)
+            kept = {x: is_new(x, lap.number) for x in loads[lap.number] if x in staged}
+            return _each_step(draft, lap.number, _step(draft, items, loads[lap.number], kept))
+
+        upcoming = [x for x in loads.get(lap.number + 1, ()) if is_new(x, lap.number + 1)]
+        return replace(
+            lap, body=rewrite(lap.body, EachItem, one_step) + _warm(draft, lap.number + 1, upcoming)
+        )
+
+    statements = rewrite(statements, RunLap, step_through)
+    return rewrite(statements, EachTile, lambda tiles: block(slot_pointers(draft, staged), tiles))
+
+
+def _loads(draft: Draft, lap: RunLap) -> list[Transfer]:
+    return [
+        Transfer(draft, x.part, x.load) for x in find(lap.body, Load) if not isinstance(x.part.hold, Held)
+    ]
+
+
+def _step(draft: Draft, items: EachItem, loads: list[Transfer], kept: dict[Transfer, bool]) -> Block:
+    """`kept` are the loads whose first steps wait in shared memory, each with whether this lap puts them
+    there."""
+
+    def fill(x: Transfer) -> Block:
+        if kept.get(x, True):
+            return x.fill(x.own_pack())
+        return (If("step < STAGES", (Assign(x.own_pack(), f"{own_slot(x)}.take()"),), x.fill(x.own_pack())),)
+
+    keep = (If("step < STAGES", (Call(f"{own_slot(x)}.keep({x.own_pack()})"),)) for x in kept if kept[x])
+    work = rewrite(items.body, Load, lambda each: Transfer(draft, each.part, each.load).take_own_pack())
+    return block(
+        Let("const index_t", "slot", "step * ITEMS * THREADS + threadIdx.x"),
+        (x.declare_packs() for x in loads),
+        EachItem(items.part, block(*map(fill, loads))),
+        replace(items, body=block(keep, work)),
+    )
+
+
+def _each_step(draft: Draft, number: int, step: Block) -> Block:
+    if isinstance(draft.schedule.hold, Streamed):
+        return block(Let("constexpr int", "step", "0"), step)
+    if number % 2 == 0:
+        return (For("index_t", "step", "0", "step < p.steps", "++step", step),)
+    why = Comment("Backwards, since the end of the row is what is still in the L2 cache.")
+    return why, For("index_t", "step", "p.steps - 1", "step >= 0", "--step", step)
+
+
+def _warm(draft: Draft, number: int, loads: list[Transfer]) -> Block:
+    """Asks the cache for the first step of lap `number`, of the loads that no earlier lap has made."""
+    loads = [x for x in loads if is_stageable(draft.body, x.access)]
+    if not (loads and isinstance(draft.schedule.blocks, Grid)):
+        return ()
+    part: Part = loads[0].part
+
+    def request(x: Transfer) -> Block:
+        return x.each_run(lambda loops: (Call(f"warm_cache({x.address(loops)})"),))
+
+    why = Comment("Memory is idle while the grid waits, so it fetches the first step of the next lap.")
+    step = Let("const index_t", "step", "p.steps - 1" if number % 2 else "0")
+    return (Scope((why, step, EachItem(part, block(*map(request, loads))))),)

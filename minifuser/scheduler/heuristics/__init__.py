@@ -1,0 +1,33 @@
+"""Picks a schedule, as a pure function of a problem and a device model.
+
+The rules speak of bytes, registers and occupancy. Their constants were fitted with benchmarks/sweep.py.
+"""
+
+from functools import lru_cache
+
+from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.heuristics.across_rows import across_rows, both_ways, bundled
+from minifuser.scheduler.heuristics.along_rows import along_rows, pointwise
+from minifuser.scheduler.heuristics.column_sums import with_column_sums
+from minifuser.scheduler.legality import why_illegal
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.schedule import Schedule
+
+__all__ = ["pick_schedule"]
+
+
+@lru_cache(maxsize=4096)
+def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
+    """Each family yields schedules from best to worst, and ends with one that is always legal."""
+    traits = problem.traits
+    if not traits.exchanges:
+        family = pointwise
+    elif traits.bundle > 1:
+        family = bundled
+    elif traits.column_state_bytes:
+        family = with_column_sums
+    elif traits.transposed:
+        family = both_ways
+    else:
+        family = along_rows if traits.columns_contiguous else across_rows
+    return next(each for each in family(problem, device) if why_illegal(each, problem, device) is None)

@@ -1,0 +1,83 @@
+"""The heuristic for rows that are too long to hold, or too few to fill the device."""
+
+from collections.abc import Iterator
+
+from minifuser.scheduler.device import WARP, DeviceModel
+from minifuser.scheduler.heuristics.sizing import (
+    LARGE_BLOCK,
+    MAX_STEP_ITEMS,
+    SQUARE_ELEMENTS,
+    ceil_power,
+    clamp,
+    floor_power,
+    item_bytes,
+    items_in_flight,
+)
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.resources import shared_layout, stage_bytes
+from minifuser.scheduler.schedule import Grid, OneBlock, Reread, Schedule, cluster_of, round_up
+
+SERIAL_TERMS = 256  # keeps the mean of 32768 values near 100 within two ulps
+STEP_BYTES = 224  # that a thread can load at once, if its block has all the registers of an SM
+MAX_EVENED_ITEMS = 14  # the same, as a count of loads
+PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two blocks on an SM
+KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where loads in flight land
+
+
+def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
+    """More blocks share each row when the rows alone would not fill the device."""
+    traits = problem.traits
+    is_small = base.vector * base.row_vector <= SQUARE_ELEMENTS
+    few_loads = len(traits.streamed) < 3 and len(traits.revisited) < 2 and is_small
+    items = clamp(items_in_flight(traits, base), 4 if base.across_rows and few_loads else 1, MAX_STEP_ITEMS)
+    base = base.split(items=items)._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges)
+    blocks = min(device.sms // -(-problem.rows // base.slots), -(-problem.width // base.block_columns))
+    if blocks > 2:
+        light = traits.row_state_bytes * base.row_vector <= PAIRED_STATE_BYTES and base.row_vector <= 4
+        is_paired = light and traits.bundle == 1 and base.threads <= LARGE_BLOCK
+        spread = base.split(blocks=Grid())._replace(blocks_per_sm=1 + is_paired)
+        yield _keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
+        yield spread
+    # The rounding error of a sum grows with the terms that one thread adds in a row.
+    while base.teams > 4 and problem.width > base.lanes * SERIAL_TERMS:
+        narrower = base.split(lanes=2 * base.lanes, teams=base.teams // 2)
+        if base.teams % 2 or narrower.slots % traits.bundle:
+            blocks = max(blocks, problem.width // (base.lanes * SERIAL_TERMS))
+            break
+        base, blocks = narrower, blocks // 2
+    base = base.split(blocks=cluster_of(clamp(floor_power(blocks), 1, device.max_cluster)))
+    if base.cluster <= 2 and problem.rows * base.cluster <= device.sms * base.slots:
+        alone = _evened(problem, base, base.cluster)._replace(blocks_per_sm=1)  # a block has an SM to itself
+        yield _keeping_steps(problem, device, alone, base.cluster) if traits.reading_laps > 1 else base
+    yield base
+    one_row = base.split(teams=1, row_vector=1, blocks=OneBlock())
+    yield one_row.split(lanes=max(base.lanes, WARP))
+    yield one_row.split(lanes=WARP)
+
+
+def _evened(problem: Problem, s: Schedule, blocks: int) -> Schedule:
+    """`s` with a step that divides the row evenly among `blocks`. A last, part-filled one takes as long."""
+    traits, is_grid = problem.traits, isinstance(s.blocks, Grid)
+    if traits.reading_laps == 1 or not s.across_rows or s.threads > LARGE_BLOCK:
+        return s
+    needed = s.split(blocks=cluster_of(blocks)).items_to_cover(problem.width)
+    most = min(MAX_EVENED_ITEMS, STEP_BYTES // max(item_bytes(traits.streamed, s), 1))
+    if is_grid and s.vector * s.row_vector <= 4 and s.items < needed <= 2 * most:
+        return s.split(items=-(-needed // -(-needed // most)))._replace(blocks_per_sm=1)
+    if not is_grid and s.lanes_in_warp == 1 and s.items < needed <= 8 * s.items:
+        lanes = -(-s.vectors_in(problem.width) // (blocks * round_up(needed, s.items)))
+        return s.split(lanes=max(lanes, s.row_vector))  # without shuffles, any count will do
+    return s
+
+
+def _keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: int) -> Schedule:
+    """`s`, with as much of a row as fits waiting in shared memory. `blocks` share the row."""
+    traits = problem.traits
+    if traits.reading_laps == 1 or not (step_bytes := stage_bytes(traits, s)):
+        return s
+    room = (
+        device.shared_bytes * KEPT_EIGHTHS // 8 // max(1, s.blocks_per_sm)
+        - shared_layout(traits, s).total_bytes
+    )
+    steps = ceil_power(-(-problem.width // (blocks * s.block_columns)))
+    return s._replace(hold=Reread(clamp(room // step_bytes, 0, steps)))

@@ -6,7 +6,7 @@
 
 A record has each kernel's source, registers, spills and a hash of its machine code. Besides the heuristic's
 picks for the three suites, it has a seeded sample of the legal schedules of each case of
-tests/test_schedules.py.
+tests/support/schedules.py.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from unittest import mock
 
 import minifuser as mf
 from benchmarks.workloads import SMALL, STANDARD, random_workloads
-from minifuser.runtime import nvrtc
+from minifuser.devices import nvrtc
 from tests.support import build
-from tests.test_schedules import CASES, executor_with, schedules_of
+from tests.support.schedules import CASES, executor_with, schedules_of
 
 ARCHITECTURE = 90
 INDEX = "kernels.json"

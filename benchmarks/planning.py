@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 import minifuser as mf
+from minifuser.devices.emulator import Emulator
 from minifuser.runtime.ahead import plan_ahead
-from minifuser.runtime.emulator import Emulator
 from minifuser.runtime.launch import Planner
 
 

@@ -18,17 +18,17 @@ import torch
 
 import minifuser as mf
 from minifuser.codegen.kernel import kind_of
+from minifuser.compiler.pipeline import build_program
+from minifuser.devices.cuda import device_model
 from minifuser.lowering import short_runs
-from minifuser.lowering.signature import Context, describe
-from minifuser.runtime.cuda import device_model
-from minifuser.runtime.program import build_program
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.resources import has_owners
 from minifuser.scheduler.schedule import Spans, Streamed
 from minifuser.scheduler.space import legal_schedules
+from minifuser.specialize.signature import Context, describe
 from tests.support import DEVICE, assert_within_contract, build, copy_of, flatten
-from tests.test_schedules import CASES, features
+from tests.support.schedules import CASES, features
 
 CANDIDATES = 300  # of each case's thousands of schedules
 

@@ -14,7 +14,7 @@ import torch
 import minifuser as mf
 from benchmarks.timing import Timer, rotation, total_bytes
 from benchmarks.workloads import add_selection_arguments, selected
-from minifuser.runtime import nvrtc
+from minifuser.devices import nvrtc
 from minifuser.runtime.executor import backend_for
 from minifuser.runtime.launch import Planner
 from minifuser.scheduler.device import REGISTERS_PER_SM

@@ -1,17 +1,17 @@
 """A fusion compiler for PyTorch. See docs/api.md."""
 
 from minifuser import nn, ops
+from minifuser.counters import stats
+from minifuser.devices.emulator import emulate
 from minifuser.errors import CompileError, FusionError, GraphError, InputError, SetupError
 from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeScalar, makeSymbolicTensor
 from minifuser.ir.value import Value
 from minifuser.ops import *  # noqa: F403
-from minifuser.runtime.arguments import KernelArgumentHolder
-from minifuser.runtime.emulator import emulate
 from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.runtime.inputs import KernelArgumentHolder
 from minifuser.runtime.kernel_runtime import FusionKernelRuntime
-from minifuser.runtime.stats import stats
-from minifuser.tracing.backend import backend
-from minifuser.tracing.explain import explain
+from minifuser.tracing.dynamo.backend import backend
+from minifuser.tracing.dynamo.report import explain
 from minifuser.tracing.jit import jit
 
 __all__ = [

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from minifuser import demo, doctor
+from minifuser.devices import disk_cache
 from minifuser.errors import SetupError
-from minifuser.runtime import disk_cache
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

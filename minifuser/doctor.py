@@ -10,7 +10,8 @@ import torch
 
 import minifuser as mf
 from minifuser import demo
-from minifuser.runtime import cuda, disk_cache, drawing, emulator, nvrtc
+from minifuser.devices import cuda, disk_cache, emulator, nvrtc
+from minifuser.diagnostics import drawing
 
 
 def run() -> bool:

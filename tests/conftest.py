@@ -7,8 +7,8 @@ import tempfile
 import pytest
 import torch
 
-from minifuser.runtime import nvrtc
-from minifuser.runtime.emulator import Emulator
+from minifuser.devices import nvrtc
+from minifuser.devices.emulator import Emulator
 
 HAS_GPU = torch.cuda.is_available()
 

@@ -2,19 +2,18 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from minifuser import demo
 from minifuser.__main__ import main
-from tests.support import DEVICE
+from tests.support import DEVICE, ROOT
 
 
 def test_the_demo_runs_and_says_where(monkeypatch):
     monkeypatch.delenv("MINIFUSER_EMULATE", raising=False)
     command = [sys.executable, "-m", "minifuser", "demo", "--shape", "2", "3", "5", "67"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("host emulator" in result.stdout) == (DEVICE == "cpu")
     for phrase in ("compiled with NVRTC", "schedule", "registers", "heuristic lookup"):

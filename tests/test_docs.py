@@ -3,14 +3,13 @@
 import doctest
 import logging
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import minifuser as mf
+from tests.support import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 

@@ -6,7 +6,7 @@ import torch
 
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.parameters import C_TYPES, Parameters
-from minifuser.codegen.printer import Function, State, print_kernel
+from minifuser.codegen.source import Function, State, print_kernel
 from minifuser.codegen.tree import Block
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.lowering.body import Body, Scalar

@@ -8,8 +8,8 @@ import torch
 from minifuser.ir import dtypes
 from minifuser.ir.sizes import Size
 from minifuser.lowering.body import Body
-from minifuser.lowering.signature import Buffer
 from minifuser.scheduler.geometry import Geometry
+from minifuser.specialize.signature import Buffer
 
 C_TYPES = {
     torch.float64: "double",

@@ -1,1 +1,1 @@
-"""From a fusion and its inputs to loop bodies, each over one iteration domain."""
+"""A group of concrete nodes to a loop body, arranged to suit memory."""

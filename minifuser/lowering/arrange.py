@@ -9,10 +9,10 @@ from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Call, Size
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
-from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis, Variable
 from minifuser.lowering.short_runs import fold_short_run
-from minifuser.lowering.signature import VECTOR_BYTES
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.signature import VECTOR_BYTES
 
 ACCESSES = ("load", "store", "random")
 MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end

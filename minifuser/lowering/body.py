@@ -12,7 +12,7 @@ from minifuser.ir import sizes
 from minifuser.ir.graph import topological
 from minifuser.ir.sizes import Atom, Size
 from minifuser.lowering.indexing import Axis, Mask, variables
-from minifuser.lowering.signature import Buffer
+from minifuser.specialize.signature import Buffer
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Call, Shape, Size, Symbol
-from minifuser.lowering.facts import Facts
+from minifuser.specialize.facts import Facts
 
 Index: TypeAlias = tuple[Size, ...]
 Mask: TypeAlias = tuple[Size, ...]  # holds where every entry is at least 0

@@ -2,7 +2,7 @@
 
 from minifuser.ir.graph import topological
 from minifuser.lowering.body import Body
-from minifuser.lowering.signature import Buffer
+from minifuser.specialize.signature import Buffer
 
 
 def can_write_in_place(body: Body, buffer: Buffer) -> bool:

@@ -11,12 +11,12 @@ from minifuser.ir.primitives import with_size
 from minifuser.ir.sizes import Size
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
-from minifuser.lowering.concretize import ConcreteGraph
-from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis, Index, Mask, Variable
 from minifuser.lowering.paths import count_paths
 from minifuser.lowering.placement import Placement
-from minifuser.lowering.signature import Buffer
+from minifuser.specialize.concretize import ConcreteGraph
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.signature import Buffer
 
 # Past these a kernel runs out of registers, or compiles for longer than a second launch would ever cost.
 MAX_VALUES = 600

@@ -13,7 +13,7 @@ from minifuser.ir import sizes
 from minifuser.ir.graph import Node
 from minifuser.ir.sizes import Size
 from minifuser.lowering.indexing import Axis
-from minifuser.lowering.links import Dims, links
+from minifuser.specialize.links import Dims, links
 
 Digits: TypeAlias = tuple[Axis, ...]  # the axes that make up one dim, outermost first
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from minifuser.ir import sizes
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Level, Scalar
-from minifuser.lowering.facts import Facts
 from minifuser.lowering.indexing import Axis
-from minifuser.lowering.signature import VECTOR_BYTES
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.signature import VECTOR_BYTES
 
 MAX_RUN = 64  # elements; a block must hold the totals of a whole bundle
 MAX_BUNDLED_REDUCTIONS = 4

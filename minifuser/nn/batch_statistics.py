@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minifuser.nn import formulas
-from minifuser.nn.autograd import normalize
+from minifuser.nn.routes import normalize
 
 
 def fused_batch_norm(

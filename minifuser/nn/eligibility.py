@@ -13,10 +13,10 @@ from torch._C import (
 from torch._prims_common import suggest_memory_format
 from torch.compiler import is_dynamo_compiling
 
-from minifuser.runtime.arguments import PLAIN_TENSORS
-from minifuser.runtime.emulator import is_emulating
+from minifuser.counters import counts
+from minifuser.devices.emulator import is_emulating
+from minifuser.runtime.inputs import PLAIN_TENSORS
 from minifuser.runtime.shortcut import is_intercepted
-from minifuser.runtime.stats import counts
 
 _T = TypeVar("_T")
 

@@ -14,7 +14,7 @@ from minifuser.ir.fusion import Fusion, makeScalar, makeSymbolicTensor
 from minifuser.ir.sizes import Shape
 from minifuser.ir.value import Value
 from minifuser.nn.eligibility import is_channels_last
-from minifuser.ops.arguments import widen
+from minifuser.ops.checks import widen
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from minifuser.nn import formulas
 from minifuser.nn.apex import ln_bwd, ln_fwd
-from minifuser.nn.autograd import normalize
 from minifuser.nn.batch_statistics import fused_batch_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch
+from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import is_symbolic, record_call
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "ln_bwd", "ln_fwd", "rms_norm"]

@@ -15,10 +15,10 @@ from torch.fx import Proxy
 
 from minifuser.ir.dtypes import compute_dtype
 from minifuser.nn import formulas
-from minifuser.nn.autograd import normalize
 from minifuser.nn.eligibility import in_pytorch
 from minifuser.nn.functional import layer_norm
 from minifuser.nn.modules import LayerNorm, LayerNorm2d
+from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import record_call
 
 DtypeRule: TypeAlias = Literal["promoted", "input", "half weight"]  # as in Llama, Gemma and T5

@@ -10,10 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from minifuser.errors import InputError
 from minifuser.nn import formulas
-from minifuser.nn.autograd import normalize
 from minifuser.nn.batch_statistics import cumulative_batch_norm, fused_batch_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch, is_channels_last, is_recorded
 from minifuser.nn.functional import group_norm, layer_norm, rms_norm
+from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import is_symbolic, record_call, record_module
 
 

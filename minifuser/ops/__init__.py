@@ -10,7 +10,7 @@ from minifuser.ops.channel_norms import (
     instance_norm_backward,
 )
 from minifuser.ops.creation import DropoutResult, dropout, dropout_backward, full, iota, rand, randn
-from minifuser.ops.indexing import embedding, gather, index_select, scatter
+from minifuser.ops.gathers import embedding, gather, index_select, scatter
 from minifuser.ops.joins import cat, pad, select_scatter, slice_scatter, stack
 from minifuser.ops.losses import CrossEntropyResult, cross_entropy, cross_entropy_backward
 from minifuser.ops.norms import (

@@ -6,7 +6,7 @@ import torch
 
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value
-from minifuser.ops.arguments import check_choice, floating, promoted, scalar, tensor, widen
+from minifuser.ops.checks import check_choice, floating, promoted, scalar, tensor, widen
 from minifuser.ops.pointwise import erf, exp, log1p, maximum, reciprocal, sigmoid, where
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), at half the cost. For GELU, 2u = x * (linear + cubic * x**2).

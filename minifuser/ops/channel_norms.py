@@ -7,7 +7,7 @@ from minifuser.ir import primitives, sizes
 from minifuser.ir.primitives import SizeLike, as_size, convert, require
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, as_value
-from minifuser.ops.arguments import floating, scalar, shaped_float, widen
+from minifuser.ops.checks import floating, scalar, shaped_float, widen
 from minifuser.ops.norms import NormGradients, NormResult, check_mask, gradient_of, inverse_std
 from minifuser.ops.pointwise import reciprocal, where
 from minifuser.ops.reductions import average, center_of, count, drop_dims, reduce_dims

@@ -11,7 +11,7 @@ from minifuser.ir import dtypes, primitives
 from minifuser.ir.primitives import SizeLike, as_size, convert
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, apply, as_value, result_type
-from minifuser.ops.arguments import as_shape, floating, scalar, tensor, widen, with_shape
+from minifuser.ops.checks import as_shape, floating, scalar, tensor, widen, with_shape
 from minifuser.ops.pointwise import reciprocal, where
 
 Draw: TypeAlias = Callable[[Shape], Value]  # uniform numbers

@@ -7,7 +7,7 @@ from minifuser.ir import primitives, sizes, subscript
 from minifuser.ir.primitives import SizeLike, require, take_slice, with_size
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, result_type
-from minifuser.ops.arguments import as_shape, axis, check_choice, tensor, with_shape
+from minifuser.ops.checks import as_shape, axis, check_choice, tensor, with_shape
 from minifuser.ops.creation import full, positions
 from minifuser.ops.pointwise import where
 from minifuser.ops.views import expand, unsqueeze

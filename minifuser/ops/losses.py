@@ -9,9 +9,9 @@ from minifuser.errors import GraphError
 from minifuser.ir import primitives
 from minifuser.ir.primitives import convert, with_size
 from minifuser.ir.value import Operand, Value
-from minifuser.ops.arguments import check_choice, floating, integral, shaped_float, tensor, widen, with_shape
+from minifuser.ops.checks import check_choice, floating, integral, shaped_float, tensor, widen, with_shape
 from minifuser.ops.creation import full, positions
-from minifuser.ops.indexing import take
+from minifuser.ops.gathers import take
 from minifuser.ops.pointwise import exp, isfinite, log, where
 from minifuser.ops.reductions import count, drop_dims, reduce_dims
 

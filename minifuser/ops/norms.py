@@ -9,7 +9,7 @@ from minifuser.errors import GraphError
 from minifuser.ir.primitives import SizeLike, convert
 from minifuser.ir.sizes import Shape
 from minifuser.ir.value import Operand, Value
-from minifuser.ops.arguments import check_shape, floating, scalar, shaped_float, widen
+from minifuser.ops.checks import check_shape, floating, scalar, shaped_float, widen
 from minifuser.ops.pointwise import rsqrt
 from minifuser.ops.reductions import average, center_of, drop_dims, reduce_dims
 

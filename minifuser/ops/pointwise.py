@@ -9,7 +9,7 @@ from minifuser.errors import GraphError
 from minifuser.ir.dtypes import NARROW_FLOATS
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value, apply, as_value, result_type
-from minifuser.ops.arguments import check_choice, floating, promoted, scalar, tensor, widen
+from minifuser.ops.checks import check_choice, floating, promoted, scalar, tensor, widen
 
 _DIVISIONS = {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}
 

@@ -11,7 +11,7 @@ from minifuser.ir.primitives import convert, wrap_dim
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import pointwise
-from minifuser.ops.arguments import Dims, floating, tensor, widen, wrap_dims
+from minifuser.ops.checks import Dims, floating, tensor, widen, wrap_dims
 
 
 def reduce_dims(function: str, x: Value, dims: Sequence[int]) -> Value:

@@ -4,7 +4,7 @@ import torch
 
 from minifuser.ir.primitives import convert, wrap_dim
 from minifuser.ir.value import Value
-from minifuser.ops.arguments import floating, shaped_float, widen, wrap_dims
+from minifuser.ops.checks import floating, shaped_float, widen, wrap_dims
 from minifuser.ops.pointwise import exp, log, reciprocal
 from minifuser.ops.reductions import cast_to_float, reduce_dims
 

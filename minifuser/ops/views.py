@@ -8,7 +8,7 @@ from minifuser.ir import primitives, sizes, subscript
 from minifuser.ir.primitives import SizeLike, require, take_slice, wrap_dim
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Value
-from minifuser.ops.arguments import Dims, as_shape, axis, tensor, wrap_dims
+from minifuser.ops.checks import Dims, as_shape, axis, tensor, wrap_dims
 from minifuser.ops.reductions import drop_dims
 
 

@@ -1,1 +1,1 @@
-"""Compiles kernels, caches them, and runs them on a GPU or in the host emulator."""
+"""Runs fusions: the executor, its launch plans, and the shortcut for a repeated call."""

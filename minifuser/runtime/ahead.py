@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import torch
 
-from minifuser.lowering.facts import Bindings
-from minifuser.lowering.signature import Signature
-from minifuser.runtime.backend import Entry
+from minifuser.compiler.pipeline import Program
+from minifuser.devices.base import Entry
 from minifuser.runtime.executor import FusionExecutorCache, backend_for
 from minifuser.runtime.launch import entry_points
-from minifuser.runtime.program import Program
+from minifuser.specialize.facts import Bindings
+from minifuser.specialize.signature import Signature
 
 
 def plan_ahead(executor: FusionExecutorCache, signature: Signature) -> tuple[Program, Bindings]:

@@ -16,25 +16,26 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import is_grad_enabled
 
+from minifuser.bounded import MAX_SIGNATURES, remember
+from minifuser.compiler.pipeline import Heuristic, Program, build_program
+from minifuser.devices import cuda
+from minifuser.devices.base import Backend
+from minifuser.devices.emulator import Emulator, require_emulation
+from minifuser.diagnostics import reasons, reproduce
+from minifuser.diagnostics.dump import dump_stages
+from minifuser.diagnostics.explanation import Explanation, explain_program
 from minifuser.errors import FusionError, GraphError, InputError
 from minifuser.ir.fusion import Fusion
 from minifuser.ir.verifier import verify
-from minifuser.lowering.facts import Bindings
-from minifuser.lowering.signature import Signature, describe
-from minifuser.runtime import cuda, reasons, reproduce
-from minifuser.runtime.arguments import InputRules
-from minifuser.runtime.backend import Backend
-from minifuser.runtime.bounded import MAX_SIGNATURES, remember
-from minifuser.runtime.dump import dump_stages
-from minifuser.runtime.emulator import Emulator, require_emulation
-from minifuser.runtime.explain import Explanation, explain_program
+from minifuser.runtime.inputs import InputRules
 from minifuser.runtime.kernel_runtime import FusionKernelRuntime
 from minifuser.runtime.launch import Plan, Planner
-from minifuser.runtime.program import Heuristic, Program, build_program
 from minifuser.runtime.shortcut import Shortcut, compile_shortcut, refuse
 from minifuser.scheduler.device import H100, DeviceModel
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.schedule import Schedule
+from minifuser.specialize.facts import Bindings
+from minifuser.specialize.signature import Signature, describe
 
 MAX_PROGRAMS = 128
 MAX_RUNTIMES = 512

@@ -1,12 +1,12 @@
 """`FusionKernelRuntime`: a program with one schedule, and so one kernel, for each segment."""
 
 from minifuser.codegen.kernel import Kernel
+from minifuser.compiler.pipeline import Program
 from minifuser.errors import InputError
-from minifuser.lowering.signature import Entries
-from minifuser.runtime.arguments import InputRules, KernelArgumentHolder
+from minifuser.runtime.inputs import InputRules, KernelArgumentHolder
 from minifuser.runtime.launch import Planner
-from minifuser.runtime.program import Program
 from minifuser.scheduler.schedule import Schedule
+from minifuser.specialize.signature import Entries
 
 
 class FusionKernelRuntime:

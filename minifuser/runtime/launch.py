@@ -10,17 +10,17 @@ import torch
 
 from minifuser.codegen.kernel import Kernel
 from minifuser.codegen.parameters import size_words
+from minifuser.compiler.pipeline import Program
+from minifuser.counters import counts
+from minifuser.devices.base import Backend, Entry
 from minifuser.errors import InputError
 from minifuser.ir.sizes import Size
 from minifuser.lowering import indexing
-from minifuser.lowering.facts import Bindings
-from minifuser.lowering.signature import Buffer
-from minifuser.runtime.backend import Backend, Entry
-from minifuser.runtime.program import Program
-from minifuser.runtime.stats import counts
 from minifuser.scheduler.geometry import FINISH_THREADS, launch_geometry
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.schedule import Schedule
+from minifuser.specialize.facts import Bindings
+from minifuser.specialize.signature import Buffer
 
 # Called with the inputs and, if the caller has read them already, with their addresses.
 Plan: TypeAlias = Callable[..., list[torch.Tensor]]

@@ -8,8 +8,8 @@ from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from minifuser.runtime.arguments import InputRules, byte_span
-from minifuser.runtime.cuda import tensor_guards
+from minifuser.devices.cuda import tensor_guards
+from minifuser.runtime.inputs import InputRules, byte_reach
 from minifuser.runtime.launch import Plan
 
 # Gives None, having done nothing, unless the inputs and torch's dispatch keys are like those it was made for.
@@ -49,11 +49,11 @@ def compile_shortcut(rules: InputRules) -> Callable[[Sequence[Any], Plan], Short
     remembered |= {f"value{n}": f"x{n}" for n in rules.by_value}
     conditions = [f"{expression} == {name}" for name, expression in remembered.items()]
     if rules.written:
-        remembered |= {f"span{n}": f"byte_span(x{n})" for n in rules.tensors}
+        remembered |= {f"span{n}": f"byte_reach(x{n})" for n in rules.tensors}
         conditions += _apart(rules)
     names, tensors = ("".join(f"x{n}, " for n in positions) for positions in (range(count), rules.tensors))
     addresses = "".join(f"at{n}, " if x.op == "input" else "0, " for n, x in enumerate(rules.declared))
-    namespace: dict[str, Any] = {"tensor_guards": tensor_guards, "byte_span": byte_span, "rules": rules}
+    namespace: dict[str, Any] = {"tensor_guards": tensor_guards, "byte_reach": byte_reach, "rules": rules}
     exec(
         f"""\
 def shortcut_for(inputs, plan):

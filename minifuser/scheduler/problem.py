@@ -9,7 +9,7 @@ from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.laps import Lap, split_laps
 from minifuser.lowering.online import make_online
-from minifuser.lowering.signature import VECTOR_BYTES
+from minifuser.specialize.signature import VECTOR_BYTES
 
 _FIELDS = {"Mean": 3, "Moments": 3, "ExpSum": 2}
 

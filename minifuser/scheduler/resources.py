@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minifuser.lowering.arrange import Access
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.device import WARP
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.schedule import Grid, Resident, Schedule, Shifted, Spans, round_up
+from minifuser.specialize.signature import VECTOR_BYTES
 
 BARRIER_BYTES = 16  # two mbarriers, at the start of shared memory
 LINE_BYTES = 128

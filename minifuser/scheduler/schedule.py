@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from minifuser.lowering.arrange import Access
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.problem import Problem, Traits
+from minifuser.specialize.signature import VECTOR_BYTES
 
 Rules: TypeAlias = dict[str, bool]  # each as a sentence, and whether it holds
 

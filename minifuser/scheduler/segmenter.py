@@ -13,16 +13,16 @@ from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Size
 from minifuser.lowering.body import Body
-from minifuser.lowering.concretize import ConcreteGraph
 from minifuser.lowering.inplace import can_write_in_place
-from minifuser.lowering.layout import dense_strides
 from minifuser.lowering.lower import Refusal, lower
-from minifuser.lowering.signature import Buffer
-from minifuser.lowering.simplify import VIEWS, is_exact
 from minifuser.scheduler import cuts
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
 from minifuser.scheduler.problem import state_bytes
+from minifuser.specialize.concretize import ConcreteGraph
+from minifuser.specialize.layout import dense_strides
+from minifuser.specialize.signature import Buffer
+from minifuser.specialize.simplify import VIEWS, is_exact
 
 MAX_CANDIDATES = 4  # the earlier kernels that a root tries
 MAX_RECOMPUTED = 48  # values; a longer chain is stored even if that moves more bytes

@@ -19,7 +19,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from minifuser.errors import InputError
-from minifuser.runtime.arguments import PLAIN_TENSORS
+from minifuser.runtime.inputs import PLAIN_TENSORS
 
 if TYPE_CHECKING:
     from minifuser.tracing.jit_trace import Trace, Tracer

@@ -21,16 +21,16 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from minifuser.devices.emulator import is_emulating
 from minifuser.errors import FusionError
-from minifuser.runtime.emulator import is_emulating
 from minifuser.runtime.lean_autograd import lean_apply
-from minifuser.tracing import streams
-from minifuser.tracing.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
-from minifuser.tracing.autograd import aot_options, tracing_aten
-from minifuser.tracing.guards import guard_equal_numbers, guard_memory, held_tensors
+from minifuser.tracing.aten.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
+from minifuser.tracing.aten.aot import aot_options, tracing_aten
+from minifuser.tracing.aten.nodes import dim_order, is_view, traced
+from minifuser.tracing.aten.planning import Plan, generate, plan_graph
+from minifuser.tracing.dynamo import streams
+from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory, held_tensors
 from minifuser.tracing.jit_replay import Replay
-from minifuser.tracing.nodes import dim_order, is_view, traced
-from minifuser.tracing.program import Plan, generate, plan_graph
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
-from minifuser.runtime.arguments import PLAIN_TENSORS
+from minifuser.runtime.inputs import PLAIN_TENSORS
 from minifuser.tracing.jit_guards import ObjectGuards
 
 _T = TypeVar("_T")

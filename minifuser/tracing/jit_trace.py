@@ -55,7 +55,11 @@ _SETTINGS = {
     "assume_dunder_attributes_remain_unchanged": False,
 }
 # What launches kernels. The frame hook meets it when a function runs a backward pass, or calls a fusion.
-_NEVER_TRACED = ("minifuser.runtime", "minifuser.tracing.jit_autograd", "minifuser.tracing.absent_gradients")
+_NEVER_TRACED = (
+    "minifuser.runtime",
+    "minifuser.tracing.jit_autograd",
+    "minifuser.tracing.aten.absent_gradients",
+)
 _DATA_DEPENDENT = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

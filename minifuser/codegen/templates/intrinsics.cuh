@@ -1,4 +1,4 @@
-// Everything that needs the hardware. runtime/host/twins.h has a twin of each for the emulator.
+// Everything that needs the hardware. devices/host/twins.h has a twin of each for the emulator.
 
 template <int BYTES> __forceinline__ void read_global(unsigned* words, const void* from) {
   if constexpr (BYTES == 16 && ONLY_TRANSPOSES) {  // a warp takes part of a line, and its neighbours the rest

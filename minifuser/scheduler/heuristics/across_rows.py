@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.heuristics.rereading import rereading
 from minifuser.scheduler.heuristics.sizing import (
@@ -24,6 +23,7 @@ from minifuser.scheduler.heuristics.sizing import (
 from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.resources import LINE_BYTES, stage_bytes
 from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared, cluster_of
+from minifuser.specialize.signature import VECTOR_BYTES
 
 TILE_BYTES = 56 * 1024  # that a block holds in shared memory, so that four take turns on an SM
 MAX_ITEMS = 32  # of a held tile; the code for each is written out

@@ -3,7 +3,6 @@ columns."""
 
 from collections.abc import Iterator
 
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.device import REGISTERS_PER_SM, WARP, DeviceModel
 from minifuser.scheduler.heuristics.rereading import rereading
 from minifuser.scheduler.heuristics.sizing import (
@@ -26,6 +25,7 @@ from minifuser.scheduler.heuristics.sizing import (
 )
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.schedule import Registers, Resident, Schedule, Shared, Shifted, Streamed, cluster_of
+from minifuser.specialize.signature import VECTOR_BYTES
 
 POINTWISE_ITEMS = 4  # more only make fewer blocks
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.heuristics.sizing import (
     HELD_BYTES,
@@ -21,6 +20,7 @@ from minifuser.scheduler.heuristics.sizing import (
 )
 from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.schedule import Held, Resident, Schedule, Shared, Shifted, cluster_of
+from minifuser.specialize.signature import VECTOR_BYTES
 
 COLUMN_SUM_BYTES = 256  # of accumulators, in one thread's registers
 PREFETCHED_BYTES = 36 * 1024  # on each SM; with more in flight, a resident grid gets slower

@@ -1,10 +1,10 @@
 """The budgets that all heuristics share, and the choices that they all begin with."""
 
 from minifuser.lowering.arrange import Access
-from minifuser.lowering.signature import VECTOR_BYTES
 from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.resources import WORD_BYTES, patch_of
 from minifuser.scheduler.schedule import Registers, Schedule, Shared, Shifted, Spans
+from minifuser.specialize.signature import VECTOR_BYTES
 
 SMALL_BLOCK = 128  # keeps the SMs evenly loaded to the end
 LARGE_BLOCK = 512  # the largest that leaves a thread 128 registers

@@ -1,0 +1,1 @@
+"""The pipeline, and the program that it gives."""

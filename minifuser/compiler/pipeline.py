@@ -1,0 +1,99 @@
+"""A fusion compiled as far as it can be without a schedule. This file shows the whole pipeline."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from minifuser.codegen.draft import Draft
+from minifuser.codegen.finish import finish_sums
+from minifuser.codegen.kernel import Kernel, assemble
+from minifuser.codegen.passes.collectives import exchange_totals, write_trailing_sums
+from minifuser.codegen.passes.edges import split_edges
+from minifuser.codegen.passes.nest import build_nest
+from minifuser.codegen.passes.registers import hoist_weights, hold_in_registers
+from minifuser.codegen.passes.shared import hold_in_shared_memory
+from minifuser.codegen.passes.spans import move_spans
+from minifuser.codegen.passes.spelling import drop_unused, spell_out
+from minifuser.codegen.passes.steps import read_in_steps
+from minifuser.codegen.passes.tiles import prefetch, walk_tiles
+from minifuser.codegen.tree import Block
+from minifuser.codegen.tree_verifier import verify_tree
+from minifuser.errors import CompileError
+from minifuser.ir.fusion import Fusion
+from minifuser.lowering.arrange import Arrangement, arrange
+from minifuser.lowering.online import make_online
+from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.legality import why_illegal
+from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
+from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.segmenter import Segment, segment
+from minifuser.specialize.concretize import ConcreteGraph, concretize
+from minifuser.specialize.facts import Bindings
+from minifuser.specialize.signature import Signature
+
+Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
+
+STATEMENT_PASSES = (
+    build_nest,
+    split_edges,
+    hoist_weights,
+    hold_in_shared_memory,
+    move_spans,
+    hold_in_registers,
+    read_in_steps,
+    exchange_totals,
+    write_trailing_sums,
+    prefetch,
+    walk_tiles,
+    spell_out,
+    drop_unused,
+)
+
+
+def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Kernel:
+    body = make_online(arrangement.body) if schedule.online else arrangement.body
+    draft = Draft(arrangement, body, traits, schedule)
+    main: Block = ()
+    for step in STATEMENT_PASSES:
+        main = step(draft, main)
+    finish = drop_unused(draft, finish_sums(draft)) if body.trailing else ()
+    verify_tree(main)
+    verify_tree(finish)
+    return assemble(draft, main, finish)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """It serves every signature for which `bind` gives bindings."""
+
+    graph: ConcreteGraph
+    segments: list[Segment]
+    arrangements: list[Arrangement]
+    traits: list[Traits]
+    device: DeviceModel
+    heuristic: Heuristic
+    bind: Callable[[Signature], Bindings | None]
+    rows_and_widths: Callable[..., Any]
+
+    def problems(self, bindings: Bindings) -> list[Problem]:
+        extents = zip(self.traits, self.rows_and_widths(*bindings), strict=False)
+        return [make_problem(traits, rows, width) for traits, (rows, width) in extents]
+
+    def schedules(self, bindings: Bindings) -> tuple[Schedule, ...]:
+        return tuple([self.heuristic(problem, self.device) for problem in self.problems(bindings)])
+
+    def kernels(self, bindings: Bindings, schedules: tuple[Schedule, ...]) -> list[Kernel]:
+        for problem, schedule in zip(self.problems(bindings), schedules, strict=True):
+            if rule := why_illegal(schedule, problem, self.device):
+                raise CompileError(f"the schedule `{schedule}` breaks the rule that {rule}: {problem}")
+        return list(map(generate, self.arrangements, self.traits, schedules))
+
+
+def build_program(fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic) -> Program:
+    graph = concretize(fusion, signature)
+    segments = segment(graph, device)
+    arrangements = [arrange(each.body, graph.facts) for each in segments]
+    traits = [describe_traits(arrangement) for arrangement in arrangements]
+    extents = [(groups * rows, width) for groups, rows, width in (each.body.extents for each in arrangements)]
+    bind, rows_and_widths = graph.facts.compile_guards(), graph.facts.compile_sizes(extents)
+    return Program(graph, segments, arrangements, traits, device, heuristic, bind, rows_and_widths)

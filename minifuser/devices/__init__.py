@@ -1,0 +1,1 @@
+"""Where kernels compile and run: a GPU, or the emulator."""

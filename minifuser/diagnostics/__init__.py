@@ -1,0 +1,1 @@
+"""What the compiler tells its users: explanations, pictures, logs, dumps and scripts that repeat a fault."""

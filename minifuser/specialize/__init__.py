@@ -1,0 +1,1 @@
+"""A fusion and the signature of a call, to a concrete graph."""

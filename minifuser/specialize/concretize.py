@@ -1,0 +1,187 @@
+"""A fusion and a signature to a concrete graph.
+
+In a concrete graph every size that is 0 or 1 is that constant, sizes that must be equal have one form,
+nothing is empty, and each reshape knows which dims it regroups. Other sizes stay symbolic.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from minifuser.errors import InputError
+from minifuser.ir import sizes
+from minifuser.ir.fusion import Fusion
+from minifuser.ir.graph import Node, topological
+from minifuser.ir.sizes import Expr, Shape
+from minifuser.ir.value import Value
+from minifuser.ir.verifier import size_scalars
+from minifuser.specialize import signature as signatures
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.layout import Layouts, dense_strides
+from minifuser.specialize.links import Dims
+from minifuser.specialize.shapes import ShapeInference
+from minifuser.specialize.signature import Buffer, Signature, TensorEntry
+from minifuser.specialize.simplify import GraphBuilder
+
+
+@dataclass(frozen=True)
+class ConcreteGraph:
+    facts: Facts
+    results: list[Node]  # "output" nodes; the `buffer` of one is an output, or an input to update
+    outputs: list[Buffer]  # empty ones included
+    layouts: Layouts
+    overlapping: frozenset[int]
+
+
+def concretize(fusion: Fusion, signature: Signature) -> ConcreteGraph:
+    """Count, ranks, dtypes and devices have been checked. Sizes that do not fit raise `InputError`."""
+    return _Concretizer(fusion, signature).run()
+
+
+class _Concretizer:
+    def __init__(self, fusion: Fusion, signature: Signature) -> None:
+        self.fusion = fusion
+        self.entries, self.context = signature
+        self.facts = Facts()
+        self.inference = ShapeInference(self.facts)
+        self.build = GraphBuilder()
+        self.layouts = Layouts()
+        self.buffers: dict[int, Buffer] = {}
+        self.nodes: dict[Value, Node] = {}
+        self.streams: dict[Value, int] = {}
+        signatures.bind_signature(self.facts, signature)
+
+    def run(self) -> ConcreteGraph:
+        fusion = self.fusion
+        computed = fusion.values()[len(fusion.inputs) :]
+        self._bind_inputs()
+        for value in computed:
+            self.inference.visit(value)
+        # Only now are all equalities known, so only now do sizes have their final form.
+        self.streams = {value: n for n, value in enumerate(v for v in computed if v.op == "random")}
+        for position, value in enumerate(fusion.inputs):
+            self.nodes[value] = self._input(position, value)
+        for value in computed:
+            self.nodes[value] = self._compute(value)
+        returned = [self.nodes[output.value] for output in fusion.outputs]
+        written = [self._update(self.nodes[update.value], update.position) for update in fusion.updates]
+        for node in topological(returned + written):
+            if node.op == "reshape":
+                node.attrs["groups"] = self._reshape_groups(node.shape, node.operands[0].shape)
+            self.layouts.infer(node)
+        outputs = []
+        for position, (node, output) in enumerate(zip(returned, fusion.outputs, strict=True)):
+            order = self.layouts.dim_order(node) if output.dim_order is None else output.dim_order
+            outputs.append(
+                Buffer("output", position, node.dtype, node.shape, dense_strides(node.shape, order))
+            )
+        targets = outputs + [self.buffers[update.position] for update in fusion.updates]
+        results = [
+            Node("output", [node], node.shape, node.dtype, {"buffer": buffer})
+            for node, buffer in zip(returned + written, targets, strict=True)
+            if 0 not in node.shape
+        ]
+        return ConcreteGraph(self.facts, results, outputs, self.layouts, self.context.overlapping)
+
+    def _bind_inputs(self) -> None:
+        sized = size_scalars(self.fusion)
+        for position, (value, entry) in enumerate(zip(self.fusion.inputs, self.entries, strict=True)):
+            if value.op == "scalar":
+                size = signatures.bind_scalar(self.facts, position, entry, position in sized)
+                if size is not None:
+                    self.inference.bind(value.attrs["size"], size, f"input {position}")
+                self.inference.shapes[value] = ()
+                continue
+            buffer = signatures.bind_tensor(self.facts, position, TensorEntry(*entry), value)
+            for dim, (declared, actual) in enumerate(zip(value.shape, buffer.shape, strict=True)):
+                self.inference.bind(declared, actual, f"dim {dim} of input {position}")
+            self.buffers[position], self.inference.shapes[value] = buffer, buffer.shape
+
+    def _resolve(self, attr: Any) -> Any:
+        if isinstance(attr, tuple):
+            return tuple(map(self._resolve, attr))
+        return self.facts.resolve(attr) if isinstance(attr, Expr) else attr
+
+    def _input(self, position: int, value: Value) -> Node:
+        if value.op == "scalar" or TensorEntry(*self.entries[position]).device != self.context.device:
+            return self.build.node("scalar", (), (), value.dtype, position=position)
+        shape = self._resolve(self.buffers[position].shape)
+        strides, order = signatures.canonical_strides(self.facts, shape, self.buffers[position].strides)
+        buffer = self.buffers[position] = replace(self.buffers[position], shape=shape, strides=strides)
+        node = self.build.node("input", (), shape, value.dtype, buffer=buffer)
+        self.layouts.declare(node, order)
+        return self._honour_negation(node, position)
+
+    def _honour_negation(self, node: Node, position: int) -> Node:
+        if TensorEntry(*self.entries[position]).negated:
+            return self.build.elementwise("neg", [node], node.shape, node.dtype)
+        return node
+
+    def _update(self, node: Node, position: int) -> Node:
+        buffer = self.buffers[position]
+        pairs = zip(buffer.shape, buffer.strides, strict=True)
+        if 0 not in buffer.shape and any(size != 1 and stride == 0 for size, stride in pairs):
+            raise InputError(f"input {position} is written in place, but its elements share memory: clone it")
+        return self._honour_negation(node, position)
+
+    def _compute(self, value: Value) -> Node:
+        build, op, dtype = self.build, value.op, value.dtype
+        shape: Shape = self._resolve(self.inference.shapes[value])
+        attrs = {key: self._resolve(attr) for key, attr in self.inference.attrs[value].items()}
+        operands = [self.nodes[operand] for operand in value.operands]
+        if 0 in shape:
+            return build.node("empty", (), shape, dtype)
+        match op:
+            case "require" | "as_number":
+                return operands[0]
+            case "constant":
+                return build.constant(attrs["value"], dtype)
+            case "size_value" if isinstance(attrs["size"], int):
+                return build.constant(attrs["size"], dtype)
+            case "cast" | "convert":
+                return build.change_dtype(op, operands[0], dtype)
+            case "elementwise":
+                return build.elementwise(attrs["function"], operands, shape, dtype)
+            case "reduce":
+                return build.reduce(operands[0], shape, dtype, **attrs)
+            case "expand":
+                return build.expand(operands[0], shape)
+            case "reshape":
+                return build.reshape(operands[0], shape)
+            case "permute":
+                return build.permute(operands[0], shape, attrs["dims"])
+            case "take_slice":
+                return build.take_slice(
+                    operands[0], attrs["dim"], attrs["start"], shape[attrs["dim"]], attrs["step"]
+                )
+            case "cat":
+                return build.cat(operands, attrs["dim"])
+            case "random":
+                operands = [self._seed(self.streams[value])]
+            case "seeded_random":
+                op = "random"
+        return build.node(op, operands, shape, dtype, **attrs)
+
+    def _seed(self, stream: int) -> Node:
+        shape = (len(self.streams),)
+        buffer = self.buffers.setdefault(-1, Buffer("seeds", 0, torch.int64, shape, (1,)))
+        seeds = self.build.node("input", (), shape, torch.int64, buffer=buffer)
+        return self.build.reshape(self.build.take_slice(seeds, 0, stream, 1, 1), ())
+
+    def _reshape_groups(self, target: Shape, source: Shape) -> tuple[tuple[Dims, Dims], ...]:
+        """The shortest runs of target and source dims that hold the same elements."""
+        left, right = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (target, source))
+        groups = []
+        while left:
+            ours, theirs = [left.pop(0)], [right.pop(0)]
+            while True:
+                a, b = sizes.product(target[d] for d in ours), sizes.product(source[d] for d in theirs)
+                if self.facts.equal(a, b):
+                    break
+                if self.facts.less(a, b):
+                    ours.append(left.pop(0))
+                else:
+                    theirs.append(right.pop(0))
+            groups.append((tuple(ours), tuple(theirs)))
+        return tuple(groups)

@@ -1,0 +1,139 @@
+"""Backward passes in which some results got no gradient.
+
+Eager skips what only those results reach. A gradient of zeros is not the same: it makes NaN of an infinite
+slope, and gives zeros to an input that should get None.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from minifuser.tracing.aten.nodes import aten, dim_order, op_name, static, traced, writes
+
+Runner: TypeAlias = Callable[[list[Any]], Any]
+
+_compiling = threading.Lock()
+
+
+class Absent:
+    """Stands for the gradient of an unused result."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = shape
+
+
+def mark_absent(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
+    results = ctx._input_metadata
+    return [Absent(results[n].shape) if x is None else x for n, x in enumerate(gradients)]
+
+
+class Backward:
+    """Runs a backward graph whose gradients may be `Absent`. `compiler` may change the graph that it gets."""
+
+    def __init__(self, module: GraphModule, compiler: Callable[[GraphModule], Runner]) -> None:
+        self._whole, self._compiler = GraphModule(module, copy.deepcopy(module.graph)), compiler
+        inputs = enumerate(self._whole.graph.find_nodes(op="placeholder"))
+        self._gradients = {position: x for position, x in inputs if x.name.startswith("tangents")}
+        self._boxed_call = True  # on the instance, so that wrappers copy it
+        self.with_all = compiler(module)
+        self._runners: dict[tuple[int, ...], Runner] = {(): self.with_all}
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        absent = tuple(n for n in self._gradients if type(arguments[n]) is Absent)
+        for position in absent:
+            fake = traced(self._gradients[position])
+            zeros = torch.empty_permuted(
+                arguments[position].shape, dim_order(fake), dtype=fake.dtype, device=fake.device
+            )
+            arguments[position] = zeros.zero_()
+        if absent not in self._runners:
+            with _compiling:
+                graph = copy.deepcopy(self._whole.graph)
+                _prune(graph, absent, list(self._gradients))
+                self._runners[absent] = self._compiler(GraphModule(self._whole, graph))
+        return self._runners[absent](arguments)
+
+
+def _prune(graph: Graph, absent_inputs: Sequence[int], gradients: Sequence[int]) -> None:
+    """A node is absent if it depends on absent gradients, and on no other."""
+    inputs = graph.find_nodes(op="placeholder")
+    absent = {inputs[position] for position in absent_inputs}
+    present = {inputs[position] for position in gradients} - absent
+    zeros: dict[Node, Node] = {}
+    for node in list(graph.nodes):
+        operands = node.all_input_nodes
+        if node.op == "output":
+            node.args = ([None if x in absent else x for x in node.args[0]],)
+        elif _reads_only_metadata(node):
+            continue
+        elif not present.isdisjoint(operands) or writes(node):
+            present.add(node)
+            for operand in operands:
+                if operand in absent and operand.op != "placeholder" and _is_differentiable(operand):
+                    zeros[operand] = zeros.get(operand) or _zeros_like(operand)
+                    node.replace_input_with(operand, zeros[operand])
+        elif not absent.isdisjoint(operands):
+            absent.add(node)
+    graph.eliminate_dead_code()
+
+
+def _reads_only_metadata(node: Node) -> bool:
+    name = op_name(node).rpartition(".")[2]
+    return node.op == "call_function" and (name.startswith(("sym_", "new_")) or name.endswith("_like"))
+
+
+def _is_differentiable(node: Node) -> bool:
+    fake = traced(node)
+    return isinstance(fake, Tensor) and (fake.is_floating_point() or fake.is_complex())
+
+
+def _zeros_like(node: Node) -> Node:
+    fake, graph = traced(node), node.graph
+    shape = list(map(static, fake.shape))
+    with graph.inserting_after(node):
+        if None in shape or not fake.is_contiguous():
+            zeros = graph.call_function(aten.full_like.default, (node, 0))
+        else:
+            zeros = graph.call_function(
+                aten.full.default, (shape, 0), {"dtype": fake.dtype, "device": fake.device}
+            )
+    with fake.fake_mode:
+        zeros.meta["val"] = torch.empty_like(fake)
+    return zeros
+
+
+@contextlib.contextmanager
+def passing_absent_gradients() -> Iterator[None]:
+    """Open while AOTAutograd compiles a graph whose backward runner is a `Backward`. Its wrapper then passes
+    `Absent` in place of zeros."""
+    known = set(torch.autograd.Function.__subclasses__())
+    yield
+    for function in set(torch.autograd.Function.__subclasses__()) - known:
+        if function.__name__ == "CompiledFunction":
+            _pass_absent(function)
+
+
+def _pass_absent(function: Any) -> None:
+    stock_forward, stock_backward = function.forward, function.backward
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return stock_forward(ctx, *inputs)
+
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if (
+            getattr(function, "boxed_grads_call", False)
+            and len(gradients) == 1
+            and type(gradients[0]) is list
+        ):
+            gradients[0][:] = mark_absent(ctx, gradients[0])
+            return stock_backward(ctx, *gradients)
+        return stock_backward(ctx, *mark_absent(ctx, gradients))
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)

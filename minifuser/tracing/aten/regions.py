@@ -1,0 +1,273 @@
+"""Orders an ATen graph into steps: ops that PyTorch runs, and regions that one fusion computes.
+
+PyTorch's ops keep their order. Fusable ops wait until one of those needs their result; the region that then
+computes it also takes the nearby work on the same tensors. A region stores only what cannot be computed again
+from fewer bytes, and no second copy for a view. How a region is cut into kernels is the segmenter's business.
+
+No work moves across a barrier: an effect, or a write that later nodes read back from memory.
+"""
+
+import bisect
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from minifuser.tracing.aten.nodes import (
+    SAVED,
+    bases,
+    byte_count,
+    first_operand,
+    is_check,
+    is_effect,
+    is_view,
+    misplaced_dims,
+    moving_dims,
+    op_name,
+    reads_elements,
+    results,
+    traced,
+    writes,
+    written_operands,
+)
+from minifuser.tracing.aten.rules import POINTWISE, find_rule
+
+LOOKAHEAD = 4  # PyTorch ops that work may move ahead of: a linear layer's backward pass fits
+MAX_HELD = 4  # a value stops waiting once it keeps this many times its own bytes alive
+MAX_RECOMPUTED = 32  # nodes
+MAX_JOINT_UPDATES = 16  # of inputs; more would not fit one kernel, so each gets a region, and like ones share
+_SLOW = ("aten.sin", "aten.cos", "aten.tan")  # each outlasts its load, all the more where it is broadcast
+
+
+@dataclass(frozen=True)
+class Region:
+    nodes: list[Node]
+    outputs: list[Node]
+    device: torch.device
+    # Those that are read back from memory elsewhere. All readers of a half value must see the same bits.
+    rounded: set[Node]
+
+
+def plan_steps(graph: Graph, fusable: set[Node], computing: Iterable[Node]) -> list[Node | Region]:
+    """`computing` are the other nodes that launch kernels."""
+    return _Planner(graph, fusable, computing).run()
+
+
+class _Planner:
+    def __init__(self, graph: Graph, fusable: set[Node], computing: Iterable[Node]) -> None:
+        self.fusable = fusable
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self.launches = sorted(self.position[node] for node in computing)
+        self.memory = bases(graph)
+        self.barriers = [self.position[node] for node in graph.nodes if self._is_barrier(node)]
+        self.checks = [self.position[node] for node in graph.nodes if is_check(node)]
+        self.views: dict[Node, Node] = {}  # those that are never stored themselves, each with its base
+        self.readers: dict[Node, list[Node]] = {}  # of each memory
+        for node in graph.nodes:
+            if node in fusable and is_view(node) and not self._can_replace_its_base(node):
+                self.views[node] = self._base(first_operand(node))
+            elif not is_view(node) and reads_elements(node):
+                for operand in node.all_input_nodes:
+                    self.readers.setdefault(self.memory[operand], []).append(node)
+        self.returned = {self.memory[node] for node in graph.output_node().all_input_nodes}
+        self.written = {self.memory[target] for node in graph.nodes for target in written_operands(node)}
+        if any(is_effect(node) and not writes(node) for node in graph.nodes):  # it may reach any input
+            self.written.update(graph.find_nodes(op="placeholder"))
+        # The values that PyTorch reads, directly or through views.
+        self.wanted = {self._base(node) for node in fusable if not fusable.issuperset(node.users)}
+        self.steps: list[Node | Region] = []
+        self.stored: set[Node] = set()  # has a tensor or a number at run time
+        self.computed: set[Node] = set()  # was part of a region, stored or not
+        self.ready_after: dict[Node, int] = {}  # the last PyTorch op that it waits for
+        for node in graph.nodes:
+            operands = node.all_input_nodes
+            if node.op in ("placeholder", "get_attr") or self._is_early_number(node):
+                self._run_in_torch(node)
+            waits = (
+                [self.ready_after.get(x, -1) for x in operands] if node in fusable else [self.position[node]]
+            )
+            self.ready_after[node] = -1 if node in self.stored else max(waits, default=-1)
+
+    def _is_barrier(self, node: Node) -> bool:
+        """Nothing reads the copy into an input that ends a graph, so that may come early."""
+        return is_effect(node) and not (node in self.fusable and first_operand(node).op == "placeholder")
+
+    def _can_replace_its_base(self, view: Node) -> bool:
+        """If nothing else reads the base, and only the order of dims or those of size 1 change, then a region
+        can store the view directly. That saves a call of PyTorch."""
+        base = first_operand(view)
+        if base not in self.fusable or base in self.views or len(base.users) + len(view.all_input_nodes) > 2:
+            return False
+        before, after = traced(base), traced(view)
+        if (
+            not isinstance(before, torch.Tensor)
+            or not isinstance(after, torch.Tensor)
+            or misplaced_dims(after)
+        ):
+            return False
+        return moving_dims(before) == moving_dims(after)
+
+    def _is_early_number(self, node: Node) -> bool:
+        """Arithmetic on sizes goes first, so that no region waits for it."""
+        return not reads_elements(node) and self.stored >= {*node.all_input_nodes}
+
+    def run(self) -> list[Node | Region]:
+        fresh: list[Node] = []  # fusable nodes since the last PyTorch op
+        waiting: list[Node] = []
+        for node, now in self.position.items():
+            if node in self.fusable:
+                fresh.append(node)
+            is_barrier = self._is_barrier(node)
+            if (node in self.fusable and not is_barrier) or node in self.stored:
+                continue
+            needed = [] if node in self.fusable else [self._base(x) for x in node.all_input_nodes]
+            if node.target is not operator.getitem:
+                live = [self._base(x) for x in fresh if writes(x) or self._is_used_from(x, now)]
+                needed += filter(self._holds_too_much, live)
+                waiting, fresh = [x for x in waiting + live if x not in self.computed], []
+            if node.op == "output":
+                self._flush_updates_apart([x for x in waiting if writes(x)], now)
+            if node.op == "output" or is_barrier:
+                needed += waiting
+            if needed := [x for x in needed if x not in self.stored and not self._is_finished(x)]:
+                returned = [x for x in waiting if self.memory[x] in self.returned and x not in self.computed]
+                self._flush(needed + returned, now)
+            if node not in self.fusable:
+                self._run_in_torch(node)
+        return self.steps
+
+    def _flush_updates_apart(self, updates: list[Node], now: int) -> None:
+        """The one whose value comes last goes first, and takes along those that it computes on the way."""
+        if len(updates) > MAX_JOINT_UPDATES:
+            for update in sorted(updates, key=lambda x: -self.position[x.all_input_nodes[-1]]):
+                if self._can_write(update, self._cone([update], self.stored.__contains__)[0], now):
+                    self._flush([update], now)
+
+    def _base(self, node: Node) -> Node:
+        return self.views.get(node, node)
+
+    def _is_finished(self, node: Node) -> bool:
+        return node in self.computed and node not in self.wanted
+
+    def _is_used_from(self, node: Node, now: int) -> bool:
+        return any(self.position[user] >= now for user in node.users)
+
+    def _cone(self, roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> tuple[set[Node], set[Node]]:
+        """What `roots` need computed, and the leaves that it reads."""
+        inner: set[Node] = set()
+        leaves: set[Node] = set()
+        stack = list(roots)
+        while stack:
+            node = stack.pop()
+            if is_leaf(node):
+                leaves.add(node)
+            elif node not in inner:
+                inner.add(node)
+                stack += node.all_input_nodes
+        return inner, leaves
+
+    def _from_memory(self, node: Node) -> tuple[set[Node], set[Node], int]:
+        """The cone of `node` down to stored values and views of them, and the bytes that it reads."""
+        inner, leaves = self._cone([node], lambda x: self._base(x) in self.stored)
+        return inner, leaves, sum(min(byte_count(x), byte_count(self._base(x))) for x in leaves)
+
+    def _holds_too_much(self, node: Node) -> bool:
+        if node in self.stored or node in self.computed or writes(node):
+            return False
+        return self._from_memory(node)[2] > MAX_HELD * byte_count(node)
+
+    def _is_cheap(self, node: Node) -> bool:
+        inner, leaves, reads = self._from_memory(node)
+        return (
+            len(inner) <= MAX_RECOMPUTED
+            and 8 * reads <= 9 * byte_count(node)  # room for a bias beside a tensor of the same size
+            and all(is_view(x) or find_rule(x.target, POINTWISE) for x in inner)
+            and not any(op_name(x) in _SLOW for x in inner)
+            and self.written.isdisjoint(self.memory[x] for x in leaves)
+        )
+
+    def _flush(self, needed: list[Node], now: int) -> None:
+        by_device: dict[torch.device, list[Node]] = {}
+        for node in needed:
+            by_device.setdefault(self._device(node), []).append(node)
+        for device, roots in by_device.items():
+            members, leaves = self._cone(roots, self.stored.__contains__)
+            neighbours = self._neighbours(members | leaves, device, now)
+            members |= self._cone(neighbours, self.stored.__contains__)[0]
+            members |= self._parts(members)
+            members |= {x for node in members for x in node.users if self._can_write(x, members, now)}
+            self._add_region(sorted(members, key=self.position.__getitem__), device)
+
+    def _parts(self, members: set[Node]) -> set[Node]:
+        """What must be computed with `members`: the items of a tuple, and views that replace their base."""
+        found, stack = set[Node](), list(members)
+        while stack:
+            for user in stack.pop().users:
+                is_part = (user.target is operator.getitem or is_view(user)) and user in self.fusable
+                if is_part and not any(user in each for each in (self.views, self.stored, members, found)):
+                    found.add(user)
+                    stack.append(user)
+        return found
+
+    def _device(self, node: Node) -> torch.device:
+        return (results(node) or results(first_operand(node)))[0].device
+
+    def _next(self, positions: list[int], now: int, skipped: int = 0) -> int:
+        index = bisect.bisect_left(positions, now) + skipped
+        return positions[index] if index < len(positions) else len(self.position)
+
+    def _neighbours(self, known: set[Node], device: torch.device, now: int) -> list[Node]:
+        """The results that can be computed now from the same tensors, and must be computed soon."""
+        horizon = min(self._next(self.barriers, now), self._next(self.launches, now, LOOKAHEAD))
+        stack, seen, found = [node for node in known if results(node)], set(known), []
+        while stack:
+            for user in stack.pop().users:
+                if user in seen or user not in self.fusable or user in self.stored or writes(user):
+                    continue
+                if self.ready_after[user] < now and self.position[user] < horizon:
+                    seen.add(user)
+                    stack.append(user)
+                    shrinks = 2 * byte_count(user) < max(map(byte_count, user.all_input_nodes))
+                    is_result = user in self.wanted or (shrinks and not is_view(user))
+                    if is_result and user not in self.computed and self._device(user) == device:
+                        found.append(user)
+        return found
+
+    def _can_write(self, update: Node, members: set[Node], now: int) -> bool:
+        """Whether an update of an input can join its value's region: nothing reads the old value later."""
+        if update not in self.fusable or not writes(update) or update in self.computed:
+            return False
+
+        def is_done(node: Node) -> bool:
+            return node is update or node in members or node in self.computed or node in self.stored
+
+        return (
+            (update.args[1] in members or update in members)
+            and self.position[update] < min(self._next(self.barriers, now), self._next(self.checks, now))
+            and all(map(is_done, self.readers[self.memory[first_operand(update)]]))
+        )
+
+    def _add_region(self, members: list[Node], device: torch.device) -> None:
+        self.computed.update(members)
+        used_later = {self._base(node) for node in members if not self.computed.issuperset(node.users)}
+        outputs, rounded = [], {node for node in members if SAVED in node.meta}
+        for node in members:
+            if node in self.wanted or (node in used_later and not self._is_cheap(node)):
+                self.stored.add(node)
+                outputs.append(node)
+                readers = self.readers.get(self.memory[node], ())
+                if any(x in self.fusable and x not in self.computed for x in readers):
+                    rounded.add(self.memory[node])
+        if outputs or any(map(writes, members)):
+            self.steps.append(Region(members, outputs, device, rounded))
+
+    def _run_in_torch(self, node: Node) -> None:
+        """Also the views that it reads, with the other pieces of a split."""
+        views, _ = self._cone([node], self.stored.__contains__)
+        views |= {
+            x for view in views if view in self.fusable for x in view.users if x.target is operator.getitem
+        }
+        self.steps += sorted(views, key=self.position.__getitem__)
+        self.stored |= views

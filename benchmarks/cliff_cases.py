@@ -39,7 +39,9 @@ class Operands:
             "data other": lambda: plain(*image),
             "soft": lambda: between(0, 1, image),
             "signs": lambda: plain(*image).sign(),
-            "mask": lambda: plain(*image) > 0,
+            "mask": lambda: self.laid_out(  # the same in every set of inputs, since it decides shapes
+                (torch.arange(n * c * h * w) * 2654435761 % 8191 < 4096).view(image)
+            ),
             "integers": lambda: self.laid_out(randint(1, 100, image)),
             "channel_picks": lambda: self.laid_out(randint(c, image)),
             "channel_order": lambda: torch.randperm(c),

@@ -83,11 +83,11 @@ class _Graphs:
         self.runners: dict[str, Any] = {}
 
     def compile(self, kind: str, module: GraphModule) -> Runner:
-        self.modules[kind] = module
         if kind != "backward":
             run: Runner = self.runners.setdefault(kind, self._runner(kind, module))
             return run
         backward = self.runners[kind] = Backward(module, functools.partial(self._runner, kind))
+        self.runners["whole backward"], _ = backward.compile()
 
         def unbatched(arguments: list[Any]) -> Any:
             if not all(_has_storage(x) for x in arguments if isinstance(x, Tensor)):
@@ -102,6 +102,7 @@ class _Graphs:
 
     def _runner(self, kind: str, module: GraphModule) -> Runner:
         plan = plan_graph(module, self.on_cpu)
+        self.modules.setdefault(kind, module)
         self.plans.setdefault(kind, plan)
         run = generate(module, plan)
 
@@ -159,6 +160,7 @@ class _Passes:
         results: Any = graphs.modules["forward"].graph.output_node().args[0]
         self.forward: Runner = graphs.runners["forward"]
         self.backward: Backward = graphs.runners["backward"]
+        self.whole_backward: Runner = graphs.runners["whole backward"]
         self.outputs = len(metadata.output_info)
         self.tensors = sum(isinstance(traced(node), Tensor) for node in results)
         self.sizes = len(results) - self.tensors
@@ -218,7 +220,7 @@ class _Fused(torch.autograd.Function):
             if gradient is None or not _has_storage(gradient):
                 return None, *_unusual_backward(ctx, saved, gradients)
             arguments.append(gradient if order is None else _in_order(gradient, order))
-        return None, *passes.backward.with_all(arguments)
+        return None, *passes.whole_backward(arguments)
 
 
 _apply = lean_apply(_Fused)

@@ -41,23 +41,28 @@ class Backward:
         inputs = enumerate(self._whole.graph.find_nodes(op="placeholder"))
         self._gradients = {position: x for position, x in inputs if x.name.startswith("tangents")}
         self._boxed_call = True  # on the instance, so that wrappers copy it
-        self.with_all = compiler(module)
-        self._runners: dict[tuple[int, ...], Runner] = {(): self.with_all}
+        self._runners: dict[tuple[int, ...], tuple[Runner, list[int]]] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
         absent = tuple(n for n in self._gradients if type(arguments[n]) is Absent)
-        for position in absent:
+        run, still_read = self._runners.get(absent) or self.compile(absent)
+        for position in still_read:
             fake = traced(self._gradients[position])
             zeros = torch.empty_permuted(
                 arguments[position].shape, dim_order(fake), dtype=fake.dtype, device=fake.device
             )
             arguments[position] = zeros.zero_()
-        if absent not in self._runners:
-            with _compiling:
-                graph = copy.deepcopy(self._whole.graph)
+        return run(arguments)
+
+    def compile(self, absent: tuple[int, ...] = ()) -> tuple[Runner, list[int]]:
+        """The runner, and the positions of the absent gradients that it needs as zeros."""
+        with _compiling:
+            graph = copy.deepcopy(self._whole.graph)
+            if absent:
                 _prune(graph, absent, list(self._gradients))
-                self._runners[absent] = self._compiler(GraphModule(self._whole, graph))
-        return self._runners[absent](arguments)
+            run = self._compiler(GraphModule(self._whole, graph))
+            inputs = graph.find_nodes(op="placeholder")
+            return self._runners.setdefault(absent, (run, [n for n in absent if inputs[n].users]))
 
 
 def _prune(graph: Graph, absent_inputs: Sequence[int], gradients: Sequence[int]) -> None:
@@ -114,13 +119,16 @@ def passing_absent_gradients() -> Iterator[None]:
     `Absent` in place of zeros."""
     known = set(torch.autograd.Function.__subclasses__())
     yield
+    function: Any
     for function in set(torch.autograd.Function.__subclasses__()) - known:
-        if function.__name__ == "CompiledFunction":
+        # The wrapper of a tensor subclass takes each gradient apart, and so needs them all.
+        if function.__name__ == "CompiledFunction" and function.maybe_subclass_metadata is None:
             _pass_absent(function)
 
 
 def _pass_absent(function: Any) -> None:
     stock_forward, stock_backward = function.forward, function.backward
+    stock_key = function._compiled_autograd_key
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.set_materialize_grads(False)
@@ -136,4 +144,10 @@ def _pass_absent(function: Any) -> None:
             return stock_backward(ctx, *gradients)
         return stock_backward(ctx, *mark_absent(ctx, gradients))
 
+    def key(ctx: Any) -> Any:
+        """Compiled autograd asks for this first, and then traces the whole backward graph."""
+        ctx.set_materialize_grads(True)
+        return stock_key(ctx)
+
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+    function._compiled_autograd_key = staticmethod(key)

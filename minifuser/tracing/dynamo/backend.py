@@ -28,6 +28,7 @@ def backend(
     in PyTorch is an error, unless it is left there by design."""
     from torch._dynamo.backends.common import aot_autograd
 
+    from minifuser.tracing.aten.absent_gradients import Backward, passing_absent_gradients
     from minifuser.tracing.aten.aot import aot_options, donated_inputs, tracing_aten
     from minifuser.tracing.aten.planning import generate, plan_graph
     from minifuser.tracing.dynamo import streams
@@ -51,9 +52,13 @@ def backend(
 
     def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
         donated = donated_inputs() if kind == "backward" else ()
-        return generate(graph, plan_graph(graph, on_cpu, strict, donated))
 
-    with tracing_aten():
+        def runner(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
+            return generate(graph, plan_graph(graph, on_cpu, strict, donated))
+
+        return Backward(graph, runner) if kind == "backward" else runner(graph)
+
+    with tracing_aten(), passing_absent_gradients():
         compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
     return guard_memory(compiled, module, example_inputs)
 

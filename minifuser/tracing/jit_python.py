@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import random
+import sys
 import types
 import warnings
 from collections import deque
@@ -18,6 +19,7 @@ import torch
 from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import builder, functions, misc
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.constant import ConstantVariable
@@ -34,6 +36,7 @@ _NUMPY_SCALARS = (numpy.floating, numpy.integer, numpy.bool_)
 
 _stock_wrap = builder.VariableBuilder._wrap
 _stock_class_attribute = misc.AutogradFunctionVariable.var_getattr
+_stock_global = InliningInstructionTranslator.get_globals_source_and_value
 _stock_format = misc.StringFormatVariable.create
 _stock_call_numpy = misc.NumpyVariable.call_function
 _stock_call_wrapper = functions.WrapperUserFunctionVariable.call_function
@@ -41,6 +44,10 @@ _stock_call_wrapper = functions.WrapperUserFunctionVariable.call_function
 
 def _end_graph(cause: str) -> NoReturn:
     exc.unimplemented(gb_type=cause, context="", explanation="", hints=[])
+
+
+class _Globals:
+    """Its attributes are the globals of a function that is in no module."""
 
 
 @dataclass
@@ -51,6 +58,7 @@ class Attempt:
     logs: dict[str, Sized] = field(default_factory=dict)
     shown: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # in messages, each with its version
     objects: ObjectGuards = field(default_factory=ObjectGuards)
+    scopes: dict[int, tuple[Any, GlobalSource]] = field(default_factory=dict)
     has_arrays: bool = False
     cached_call: Callable[[], Any] | None = None  # it ended the pass, and must be made before the next
 
@@ -75,6 +83,11 @@ class Reader:
             (functions.WrapperUserFunctionVariable, "call_function", lambda *args: self._call_wrapper(*args)),
             (misc.AutogradFunctionVariable, "var_getattr", _class_attribute),
             (misc.StringFormatVariable, "create", classmethod(_format)),
+            (
+                InliningInstructionTranslator,
+                "get_globals_source_and_value",
+                lambda *args: self._global(*args),
+            ),
             (utils, "warn_once", lambda *_, **__: None),  # jit gives its own
         ]
         if not self._in_pieces:
@@ -134,6 +147,18 @@ class Reader:
         self._last.has_arrays |= isinstance(value, numpy.ndarray)
         self._last.objects.add(wrapper.tx, value, source, is_written=log is not None)
         return log or _stock_wrap(wrapper, value)
+
+    def _global(self, tx: Any, name: str) -> Any:
+        """Dynamo finds a function's globals by importing their `__name__`, which misses those of `exec`."""
+        scope, known = tx.f_globals, self._last.scopes
+        if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
+            return _stock_global(tx, name)
+        if id(scope) not in known:
+            holder = _Globals()
+            holder.__dict__ = scope
+            known[id(scope)] = holder, GlobalSource(tx.output.install_global("__globals", holder))
+        holder, source = known[id(scope)]
+        return holder, builder.VariableBuilder(tx, source)(holder), AttrSource(source, name)
 
     def _wrap_log(self, wrapper: Any, value: Any) -> Any:
         name, is_bounded = wrapper.source.name, getattr(value, "maxlen", None) is not None

@@ -141,6 +141,16 @@ def test_follows_globals_cells_fields_defaults_and_code(monkeypatch):
         assert_close(fused_call(fused, x), function(x))
 
 
+@pytest.mark.parametrize("name", ["nowhere", __name__])
+def test_follows_globals_that_are_in_no_module(name):
+    scope, x = {"__name__": name, "CALLS": 0}, values(4)
+    exec("def function(x):\n global CALLS\n CALLS += 1\n return x * GAIN", scope)
+    fused = mf.jit(scope["function"])
+    for calls, scope["GAIN"] in enumerate([2, 3], 1):
+        assert_close(fused_call(fused, x), x * scope["GAIN"])
+        assert scope["CALLS"] == calls
+
+
 def test_follows_methods_missing_keys_and_global_hooks(monkeypatch):
     class Model(nn.Module):
         def shift(self, x):

@@ -77,7 +77,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "bitwise_not": _helper("invert", 1, torch.bitwise_not, "bi"),
     "bitwise_left_shift": _helper("shift_left", 2, torch.bitwise_left_shift, "i"),
     "bitwise_right_shift": _helper("shift_right", 2, torch.bitwise_right_shift, "i"),
-    "where": Elementwise(3, Rule.SELECT, "{0} ? {1} : {2}", torch.where, selects=True),
+    "where": Elementwise(3, Rule.SELECT, "choose({0}, {1}, {2})", torch.where, selects=True),
     "floor": Elementwise(1, Rule.PROMOTE, "floor{f}({0})", torch.floor, "f"),
     "ceil": Elementwise(1, Rule.PROMOTE, "ceil{f}({0})", torch.ceil, "f"),
     "trunc": Elementwise(1, Rule.PROMOTE, "trunc{f}({0})", torch.trunc, "f"),

@@ -185,3 +185,20 @@ def test_extremes_of_nothing_are_refused(name):
 def test_errors(program, message):
     with pytest.raises(mf.GraphError, match=message):
         build(program, [randn(2, 3)])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32])
+def test_extremes_of_negated_integers(dtype):
+    """On a GPU, ptxas may join two maxima in one instruction, and lose a negation."""
+
+    def formula(ops, x, y):
+        larger = ops.where(-x > -y, -x, -y)
+        return (
+            ops.amax(-x, 1),
+            ops.amin(x, 1),
+            ops.maximum(larger, -(x + y)),
+            ops.minimum(ops.minimum(-x, y), -y),
+        )
+
+    inputs = [torch.randint(1, 60, (37, 264), dtype=dtype) for _ in range(2)]
+    check(lambda x, y: formula(mf, x, y), lambda x, y: formula(torch, x, y), inputs)

@@ -166,6 +166,12 @@ __forceinline__ float min_or_nan(float a, float b) {
   return a;
 }
 
+// A choice that never becomes a min or a max: ptxas drops a negation when it joins two of those in one.
+__forceinline__ int opaque_choice(bool first, int a, int b) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b32 %0, %0, %1, p; }" : "+r"(a) : "r"(b), "r"(int(first)));
+  return a;
+}
+
 // Within 2 ulp; a subnormal result is flushed to zero.
 __forceinline__ float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

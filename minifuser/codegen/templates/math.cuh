@@ -27,12 +27,16 @@ template <class T> __forceinline__ T invert(T a) {
   if constexpr (T(2) == T(1)) return !a; else return ~a;
 }
 
+template <class T> __forceinline__ T choose(bool first, T a, T b) {
+  if constexpr (T(0.5) == T(0) && sizeof(T) <= 4) return T(opaque_choice(first, a, b)); else return first ? a : b;
+}
+
 template <class T> __forceinline__ T maximum(T a, T b) {
-  if constexpr (is_float<T> && sizeof(T) == 4) return max_or_nan(a, b); else return a > b || a != a ? a : b;
+  if constexpr (is_float<T> && sizeof(T) == 4) return max_or_nan(a, b); else return choose(a > b || a != a, a, b);
 }
 
 template <class T> __forceinline__ T minimum(T a, T b) {
-  if constexpr (is_float<T> && sizeof(T) == 4) return min_or_nan(a, b); else return a < b || a != a ? a : b;
+  if constexpr (is_float<T> && sizeof(T) == 4) return min_or_nan(a, b); else return choose(a < b || a != a, a, b);
 }
 
 template <class T> __forceinline__ T shift_left(T a, T b) {

@@ -59,6 +59,7 @@ inline void wait_for_previous_kernel() {}
 inline void index_out_of_range() { emulator->fail("a gather index is out of range"); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+inline int opaque_choice(bool first, int a, int b) { return first ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_reciprocal(float x) { return fabsf(x) > 0x1p126f ? 0 : 1 / x; }
 

@@ -5,15 +5,15 @@ leaves it to the backend to put each op on its stream.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import GraphModule, Interpreter, Node
 
 from minifuser.counters import counts
 
 REASON = "the graph switches streams or uses events"
+_EVENT_METHODS = {"streams.record_event": "record", "streams.wait_event": "wait"}
 
 
 def _stream_index(node: Node) -> int | None:
@@ -27,20 +27,21 @@ def uses_streams(module: GraphModule) -> bool:
 
 
 def run_on_streams(module: GraphModule) -> Callable[..., Any]:
-    switches = any(_stream_index(node) is not None for node in module.graph.nodes)
-
     def run(*inputs: Any) -> Any:
         counts.fallbacks += 1
         # Memory that is freed early may be reused on one stream while another still reads it.
-        return _OnStreams(module, garbage_collect_values=False).run(*inputs) if switches else module(*inputs)
+        return _OnStreams(module, garbage_collect_values=False).run(*inputs)
 
     return run
 
 
 class _OnStreams(Interpreter):
     def run_node(self, node: Node) -> Any:
+        if method := _EVENT_METHODS.get(str(node.target).removesuffix(".default")):
+            event, stream = map(get_external_object_by_index, cast(tuple[int, int], node.args))
+            with stream:  # torch's own op fails on a torch.cuda.Event
+                return getattr(event, method)()
         if (index := _stream_index(node)) is None:
             return super().run_node(node)
-        stream: torch.Stream = get_external_object_by_index(index)
-        with stream:
+        with get_external_object_by_index(index):
             return super().run_node(node)

@@ -130,7 +130,9 @@ def _run(function, call, settings, dtype=None, around=None, owner=None, mode=Non
     def forward(*tensors):
         returned = function(*tensors)
         names[:] = returned
-        return tuple(returned.values())
+        # A reentrant checkpoint that returns a module's own tensor recomputes itself without end.
+        held = around == "reentrant" and [x for name, x in inputs.items() if name not in passed]
+        return tuple(x.clone() if held and any(x is each for each in held) else x for x in returned.values())
 
     if around:
         forward = functools.partial(checkpoint, forward, use_reentrant=around == "reentrant")

@@ -30,7 +30,7 @@ from minifuser.tracing.aten.nodes import dim_order, is_view, traced
 from minifuser.tracing.aten.planning import Plan, generate, plan_graph
 from minifuser.tracing.dynamo import streams
 from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory, held_tensors
-from minifuser.tracing.jit_replay import Replay
+from minifuser.tracing.jit.replay import Replay
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -26,8 +26,8 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
 from minifuser.errors import FusionError, GraphError
-from minifuser.tracing.jit_autograd import compile_graph
-from minifuser.tracing.jit_python import Attempt, Reader
+from minifuser.tracing.jit.autograd import compile_graph
+from minifuser.tracing.jit.python import Attempt, Reader
 
 MAX_OUTDATED_TRACES = 4
 MAX_PIECE_TRACES = 32  # of one frame
@@ -57,7 +57,7 @@ _SETTINGS = {
 # What launches kernels. The frame hook meets it when a function runs a backward pass, or calls a fusion.
 _NEVER_TRACED = (
     "minifuser.runtime",
-    "minifuser.tracing.jit_autograd",
+    "minifuser.tracing.jit.autograd",
     "minifuser.tracing.aten.absent_gradients",
 )
 _DATA_DEPENDENT = (

@@ -26,7 +26,7 @@ from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from minifuser.runtime.inputs import PLAIN_TENSORS
-from minifuser.tracing.jit_guards import ObjectGuards
+from minifuser.tracing.jit.state_guards import ObjectGuards
 
 _T = TypeVar("_T")
 

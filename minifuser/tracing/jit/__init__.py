@@ -22,7 +22,7 @@ from minifuser.errors import InputError
 from minifuser.runtime.inputs import PLAIN_TENSORS
 
 if TYPE_CHECKING:
-    from minifuser.tracing.jit_trace import Trace, Tracer
+    from minifuser.tracing.jit.traces import Trace, Tracer
 
 MAX_TRACES = 256
 MANY_TRACES = 32  # worth a warning
@@ -79,7 +79,7 @@ class JitFunction:
             _tracing.release()
 
     def _run_new(self, call: dict[str, Any]) -> Any:
-        from minifuser.tracing.jit_trace import Untraceable, run_in_pieces
+        from minifuser.tracing.jit.traces import Untraceable, run_in_pieces
 
         if not all(map(_is_plain, tree_leaves((call["args"], call["kwargs"])))):
             return _run_in_pytorch(**call)
@@ -100,7 +100,7 @@ class JitFunction:
         return result
 
     def _trace(self, call: dict[str, Any]) -> Callable[[], Any]:
-        from minifuser.tracing.jit_trace import Tracer
+        from minifuser.tracing.jit.traces import Tracer
 
         for trace in self._traces:  # another thread may have made it
             if trace.accepts(call):

@@ -1,7 +1,8 @@
 """Indices and scalars as C++ expressions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
@@ -10,6 +11,7 @@ from minifuser.codegen.tree import Block, Let
 from minifuser.ir import dtypes
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.sizes import Atom, Call, Size
+from minifuser.ir.table import Table
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.indexing import Axis, Variable
@@ -121,32 +123,54 @@ class Expressions:
         """`live` are the conditions under which this thread's element exists."""
         operands = [self.value(operand, loops) for operand in scalar.operands]
         guard = " && ".join([*live, *self.conditions(scalar, loops)])
-        match scalar.op:
-            case "argument":
-                return self.parameters.scalar(scalar.detail)
-            case "index":
-                return self.index(scalar.index, loops)
-            case "inside":
-                return " && ".join(self.conditions(scalar, loops))
-            case "checked":
-                return f"checked_index({operands[0]}, {self.index(scalar.index, loops)}, {guard or 'true'})"
-            case "after":
-                return operands[0]
-            case "load":
-                loaded = f"load_one({self.address(scalar, loops)})"
-                return f"{guard} ? {loaded} : 0" if guard else loaded
-            case "random":
-                return f"draw_one({operands[0]}, {self.index(scalar.index, loops)})"
-            case "div" if self.varies_with_k(scalar) and self.body.per_row(scalar) and _by_count(scalar):
-                return f"divide_by_count({operands[0]}, {operands[1]})"
-            case "sigmoid" if scalar.detail == "coarse":
-                return f"coarse_sigmoid({operands[0]})"
-            case "narrow":
-                assert isinstance(scalar.detail, torch.dtype)
-                return f"round_to<{C_TYPES[scalar.detail]}>({operands[0]})"
-            case "convert":  # as in torch, a float wraps into a small integer by way of a large one
-                wraps = dtypes.kind(scalar.dtype) == "i" and scalar.dtype.itemsize < 4
-                return f"(long long){operands[0]}" if wraps else operands[0]
-        spellings: Mapping[str, str] = _INFIX if scalar.dtype.is_floating_point else {}
-        spelling = spellings.get(scalar.op) or ELEMENTWISE[scalar.op].cuda
-        return spelling.format(*operands, f="f" * (scalar.dtype == torch.float32))
+        return SPELLINGS[scalar.op](_Use(self, scalar, operands, loops, guard))
+
+
+class _Use(NamedTuple):
+    """A scalar at the place where it is computed."""
+
+    code: Expressions
+    scalar: Scalar
+    operands: list[str]
+    loops: str
+    guard: str
+
+    def position(self) -> str:
+        return self.code.index(self.scalar.index, self.loops)
+
+
+def _load(x: _Use) -> str:
+    loaded = f"load_one({x.code.address(x.scalar, x.loops)})"
+    return f"{x.guard} ? {loaded} : 0" if x.guard else loaded
+
+
+def _convert(x: _Use) -> str:
+    """As in torch, a float wraps into a small integer by way of a large one."""
+    wraps = dtypes.kind(x.scalar.dtype) == "i" and x.scalar.dtype.itemsize < 4
+    return "(long long)" * wraps + x.operands[0]
+
+
+def _elementwise(x: _Use) -> str:
+    code, scalar, op, dtype = x.code, x.scalar, x.scalar.op, x.scalar.dtype
+    if op == "div" and code.varies_with_k(scalar) and code.body.per_row(scalar) and _by_count(scalar):
+        return f"divide_by_count({', '.join(x.operands)})"
+    if op == "sigmoid" and scalar.detail == "coarse":
+        return f"coarse_sigmoid({x.operands[0]})"
+    spelling = _INFIX[op] if op in _INFIX and dtype.is_floating_point else ELEMENTWISE[op].cuda
+    return spelling.format(*x.operands, f="f" * (dtype == torch.float32))
+
+
+# Constants are written where they are used. Reductions, their fields and stores are statements.
+SPELLINGS: Table[Callable[[_Use], str]] = Table(
+    "SPELLINGS",
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    argument=lambda x: x.code.parameters.scalar(x.scalar.detail),
+    index=_Use.position,
+    inside=lambda x: " && ".join(x.code.conditions(x.scalar, x.loops)),
+    checked=lambda x: f"checked_index({x.operands[0]}, {x.position()}, {x.guard or 'true'})",
+    after=lambda x: x.operands[0],
+    load=_load,
+    random=lambda x: f"draw_one({x.operands[0]}, {x.position()})",
+    narrow=lambda x: f"round_to<{C_TYPES[cast(torch.dtype, x.scalar.detail)]}>({x.operands[0]})",
+    convert=_convert,
+)

@@ -12,6 +12,7 @@ import torch
 from minifuser.errors import GraphError
 from minifuser.ir import dtypes, primitives
 from minifuser.ir.graph import topological
+from minifuser.ir.printer import to_python
 from minifuser.ir.sizes import Symbol
 from minifuser.ir.value import Value, as_value, number
 
@@ -99,9 +100,8 @@ class Fusion:
 
     def __str__(self) -> str:
         """Python that rebuilds this graph as `fusion`."""
-        from minifuser.ir.printer import to_python  # the printer needs this class
-
-        return to_python(self)
+        outputs = [(output.value, output.dim_order) for output in self.outputs]
+        return to_python(self.values(), self.inputs, outputs, [(x.value, x.position) for x in self.updates])
 
 
 class FusionGuard:

@@ -1,9 +1,9 @@
 """A fusion as Python that rebuilds it."""
 
 import math
+from collections.abc import Iterable
 
 from minifuser.ir import sizes
-from minifuser.ir.fusion import Fusion
 from minifuser.ir.sizes import Atom, Call, Expr
 from minifuser.ir.value import Value
 
@@ -18,7 +18,12 @@ with mf.FusionGuard(fusion):
 """
 
 
-def to_python(fusion: Fusion) -> str:
+def to_python(
+    values: Iterable[Value],
+    inputs: Iterable[Value],
+    outputs: Iterable[tuple[Value, tuple[int, ...] | None]],
+    updates: Iterable[tuple[Value, int]],
+) -> str:
     lines: list[str] = []
     names: dict[Value, str] = {}
     atom_names: dict[Atom, str] = {}
@@ -37,7 +42,7 @@ def to_python(fusion: Fusion) -> str:
             return f"({', '.join(map(literal, attr))}{',' * (len(attr) == 1)})"
         return f"float('{attr}')" if isinstance(attr, float) and not math.isfinite(attr) else repr(attr)
 
-    for value in fusion.values():
+    for value in values:
         name = names[value] = f"t{len(names)}"
         if value.op == "input":
             shape = [size if isinstance(size, int) else -1 for size in value.shape]
@@ -51,10 +56,7 @@ def to_python(fusion: Fusion) -> str:
             arguments = [names[operand] for operand in value.operands]
             arguments += [f"{key}={literal(attr)}" for key, attr in value.attrs.items()]
             lines.append(f"{name} = primitives.{value.op}({', '.join(arguments)})")
-    lines += [f"fusion.addInput({names[value]})" for value in fusion.inputs]
-    for output in fusion.outputs:
-        order = "" if output.dim_order is None else f", {output.dim_order}"
-        lines.append(f"fusion.addOutput({names[output.value]}{order})")
-    for update in fusion.updates:
-        lines.append(f"fusion.aliasOutputToInput({names[update.value]}, t{update.position})")
+    lines += [f"fusion.addInput({names[value]})" for value in inputs]
+    lines += [f"fusion.addOutput({names[x]}{'' if order is None else f', {order}'})" for x, order in outputs]
+    lines += [f"fusion.aliasOutputToInput({names[x]}, t{position})" for x, position in updates]
     return _HEADER + "".join(f"    {line}\n" for line in lines or ["pass"])

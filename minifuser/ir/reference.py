@@ -1,17 +1,18 @@
 """What a fusion means, by running each primitive in torch. Floats are held in fp64; explicit casts round."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from minifuser.errors import InputError
-from minifuser.ir import primitives, sizes
+from minifuser.ir import sizes, views
+from minifuser.ir.combiners import REDUCTIONS
 from minifuser.ir.dtypes import Number
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.fusion import Fusion
 from minifuser.ir.sizes import Atom, Expr
+from minifuser.ir.table import Table
 from minifuser.ir.verifier import verify
 
 
@@ -34,7 +35,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[torch.Tensor | Number]) -> list[to
 
     for value in fusion.values()[len(fusion.inputs) :]:
         attrs = {key: concrete(attr) for key, attr in value.attrs.items()}
-        results[value] = _widen(_RULES[value.op](*(results[x] for x in value.operands), **attrs))
+        results[value] = _widen(MEANINGS[value.op](*(results[x] for x in value.operands), **attrs))
     for update in fusion.updates:
         target = inputs[update.position]
         assert isinstance(target, torch.Tensor)
@@ -49,46 +50,39 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 def _reduce(x: torch.Tensor, function: str, dims: tuple[int, ...]) -> torch.Tensor:
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     rows = x.movedim(dims, tuple(range(x.ndim - len(dims), x.ndim))).unsqueeze(-1).flatten(x.ndim - len(dims))
-    if function in ("amax", "amin") and not rows.shape[-1]:
-        limits = (
-            (-math.inf, math.inf)
-            if x.is_floating_point()
-            else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        )
-        return x.new_full(shape, limits[function == "amin"])
+    dtype = torch.int64 if REDUCTIONS[function].gives_index else x.dtype
+    if not rows.shape[-1]:
+        return torch.full(shape, REDUCTIONS[function].identity(dtype), dtype=dtype)
     result: torch.Tensor = getattr(torch, function)(rows, -1).reshape(shape)
-    if function == "mean" and rows.shape[-1]:
+    if function == "mean":
         first = rows[..., :1]
         result = torch.where((rows == first).all(-1).reshape(shape), first.reshape(shape), result)
-    return result if function.startswith("arg") else result.to(x.dtype)
+    return result.to(dtype)
 
 
 def _require(x: torch.Tensor, left: int, relation: str, right: int, message: str) -> torch.Tensor:
-    if not primitives.holds(left, relation, right):
-        raise InputError(primitives.unmet(message, left, relation, right))
+    if not views.holds(left, relation, right):
+        raise InputError(views.unmet(message, left, relation, right))
     return x
 
 
-_RULES: dict[str, Any] = {
-    "constant": lambda value: torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None),
-    "size_value": lambda size: torch.tensor(size),
-    "as_number": lambda x: x,
-    "iota": lambda length: torch.arange(length),
-    "random": lambda shape: torch.rand(shape),
-    "seeded_random": lambda seed, shape: torch.rand(
-        shape, generator=torch.Generator().manual_seed(int(seed))
-    ),
-    "cast": lambda x, dtype: x.to(dtype),
-    "convert": lambda x, dtype: x.to(torch.float64 if dtype.is_floating_point else dtype),
-    "elementwise": lambda *operands, function: ELEMENTWISE[function].reference(*operands),
-    "reduce": _reduce,
-    "expand": lambda x, shape: x.expand(shape),
-    "permute": lambda x, dims: x.permute(dims),
-    "reshape": lambda x, shape: x.reshape(shape),
-    "take_slice": lambda x, dim, start, length, step: x.index_select(
-        dim, start + step * torch.arange(length)
-    ),
-    "cat": lambda *pieces, dim: torch.cat(pieces, dim),
-    "gather": lambda x, index, dim: x.gather(dim, index.long()),
-    "require": _require,
-}
+MEANINGS: Table[Callable[..., torch.Tensor]] = Table(
+    "MEANINGS",
+    constant=lambda value: torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None),
+    size_value=lambda size: torch.tensor(size),
+    as_number=lambda x: x,
+    iota=lambda length: torch.arange(length),
+    random=lambda shape: torch.rand(shape),
+    seeded_random=lambda seed, shape: torch.rand(shape, generator=torch.Generator().manual_seed(int(seed))),
+    cast=lambda x, dtype: x.to(dtype),
+    convert=lambda x, dtype: x.to(torch.float64 if dtype.is_floating_point else dtype),
+    elementwise=lambda *operands, function: ELEMENTWISE[function].reference(*operands),
+    reduce=_reduce,
+    expand=lambda x, shape: x.expand(shape),
+    permute=lambda x, dims: x.permute(dims),
+    reshape=lambda x, shape: x.reshape(shape),
+    take_slice=lambda x, dim, start, length, step: x.index_select(dim, start + step * torch.arange(length)),
+    cat=lambda *pieces, dim: torch.cat(pieces, dim),
+    gather=lambda x, index, dim: x.gather(dim, index.long()),
+    require=_require,
+)

@@ -1,12 +1,14 @@
 """Python's slicing rules, in terms of the primitives."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from minifuser.errors import GraphError
-from minifuser.ir import primitives, sizes
-from minifuser.ir.primitives import SizeLike, as_size
+from minifuser.ir import sizes, views
+from minifuser.ir.graph import Node
 from minifuser.ir.sizes import Size
-from minifuser.ir.value import Value
+from minifuser.ir.views import N, as_size
+
+SizeLike: TypeAlias = Size | Node
 
 _OPEN_END = 2**63 - 1  # how ATen spells an omitted end
 
@@ -29,26 +31,26 @@ def slice_bounds(size: Size, start: SizeLike | None, end: SizeLike | None, step:
     return first, sizes.floordiv(span + (step - 1), step)
 
 
-def slice_dim(x: Value, dim: int, start: SizeLike | None, end: SizeLike | None, step: int) -> Value:
+def slice_dim(x: N, dim: int, start: SizeLike | None, end: SizeLike | None, step: int) -> N:
     first, length = slice_bounds(x.shape[dim], start, end, step)
-    return primitives.take_slice(x, dim, first, length, step)
+    return views.take_slice(x, dim, first, length, step)
 
 
-def checked_index(x: Value, index: SizeLike, size: Size, dim: int) -> tuple[Value, Size]:
+def checked_index(x: N, index: SizeLike, size: Size, dim: int) -> tuple[N, Size]:
     """`x`, for calls in which `index` lies on an axis of `size`; and `index`, counted from the start."""
     position = as_size(index, "index")
-    x = primitives.require(x, position, "<", size, f"the index into dim {dim}")
-    x = primitives.require(x, position, ">=", -size, f"the index into dim {dim}")
+    x = views.require(x, position, "<", size, f"the index into dim {dim}")
+    x = views.require(x, position, ">=", -size, f"the index into dim {dim}")
     return x, sizes.wrap(position, size)
 
 
-def select_dim(x: Value, dim: int, index: SizeLike) -> Value:
+def select_dim(x: N, dim: int, index: SizeLike) -> N:
     x, position = checked_index(x, index, x.shape[dim], dim)
-    picked = primitives.take_slice(x, dim, position, 1, 1)
-    return primitives.reshape(picked, x.shape[:dim] + x.shape[dim + 1 :])
+    picked = views.take_slice(x, dim, position, 1, 1)
+    return views.reshape(picked, x.shape[:dim] + x.shape[dim + 1 :])
 
 
-def subscript(x: Value, key: Any) -> Value:
+def subscript(x: N, key: Any) -> N:
     """`x[key]`, for ints, slices, `None` and `...`."""
     entries = key if isinstance(key, tuple) else (key,)
     named = sum(entry is not None and entry is not ... for entry in entries)
@@ -59,7 +61,7 @@ def subscript(x: Value, key: Any) -> Value:
         if entry is ...:
             dim += skipped
         elif entry is None:
-            x, dim = primitives.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:])), dim + 1
+            x, dim = views.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:])), dim + 1
         elif isinstance(entry, slice):
             x, dim = (
                 slice_dim(x, dim, entry.start, entry.stop, 1 if entry.step is None else entry.step),

@@ -14,6 +14,7 @@ from minifuser.ir.dtypes import Number
 from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.graph import Node
 from minifuser.ir.sizes import Expr, Shape, Size
+from minifuser.ir.subscript import subscript
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -35,8 +36,6 @@ class Value(Node):
         return cast(self, dtype=dtype)
 
     def __getitem__(self, key: Any) -> Value:
-        from minifuser.ir.subscript import subscript  # it builds on the primitives, which build on this
-
         return subscript(self, key)
 
     def __bool__(self) -> NoReturn:

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from minifuser.ir import sizes
+from minifuser.ir.combiners import COMBINERS, Combiner
 from minifuser.ir.graph import topological
 from minifuser.ir.sizes import Atom, Size
 from minifuser.lowering.indexing import Axis, Mask, variables
@@ -31,7 +32,7 @@ class Scalar:
     | store | a `Buffer`, written at `index` where `mask` holds | the value |
     | convert | | a value of another dtype |
     | narrow | a half dtype | a float32 |
-    | reduce | an accumulator of accumulators.cuh | its terms; the result is read through a field |
+    | reduce | a row of `COMBINERS` | its terms; the result is read through a field |
     | field | its name | a reduce |
     | a row of `ELEMENTWISE` | "coarse" for a half tensor's sigmoid, "count" for a mean's div | its operands |
     """
@@ -54,6 +55,10 @@ class Scalar:
     def buffer(self) -> Buffer:
         assert isinstance(self.detail, Buffer)
         return self.detail
+
+    @property
+    def combiner(self) -> Combiner:
+        return COMBINERS[str(self.detail)]
 
     @property
     def place(self) -> Hashable:

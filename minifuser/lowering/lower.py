@@ -1,14 +1,16 @@
 """A group of concrete nodes to one `Body`, or to the reason why it has none."""
 
-from collections.abc import Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from minifuser.ir import dtypes, sizes
+from minifuser.ir.combiners import COMBINERS, REDUCTIONS
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.primitives import with_size
 from minifuser.ir.sizes import Size
+from minifuser.ir.table import Table
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.indexing import Axis, Index, Mask, Variable
@@ -26,15 +28,6 @@ MAX_NESTED_DIVISIONS = 3
 MAX_PATHS = 4096
 
 _TOO_MANY_INDICES = "the kernel would compute the same tensors at too many indices"
-
-ACCUMULATORS = {
-    "sum": "Sum",
-    "prod": "Product",
-    "amax": "Max",
-    "amin": "Min",
-    "argmax": "ArgMax",
-    "argmin": "ArgMin",
-}
 
 # How many equal values of a type float32 can add with no rounding: it has that many bits to spare.
 EXACT_SUM_TERMS = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}
@@ -111,7 +104,7 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
 class _Walk:
     """Takes (tensor, index, mask) to a scalar. Views only rewrite the index.
 
-    Each rule is a generator that yields what it needs of its operands, so long chains use no stack.
+    A rule that needs operands is a generator that yields its requests, so long chains use no stack.
     """
 
     def __init__(self, facts: Facts, placement: Placement, sources: Mapping[Node, Buffer]) -> None:
@@ -133,8 +126,8 @@ class _Walk:
         return tuple(indexing.flatten_axes(self.placement.digits(node, dim)) for dim in range(node.ndim))
 
     def _resolve(self, request: Request) -> Scalar:
-        stack = [(request, self._visit(*request))]
-        answer: Any = None
+        stack: list[tuple[Request, Steps]] = []
+        answer: Any = self._begin(request, stack)
         while stack:
             request, steps = stack[-1]
             try:
@@ -147,9 +140,17 @@ class _Walk:
             if answer is None:
                 if len(self.results) > 2 * MAX_VALUES:
                     raise Refusal(_TOO_MANY_INDICES)
-                stack.append((needed, self._visit(*needed)))
+                answer = self._begin(needed, stack)
         assert isinstance(answer, Scalar)
         return answer
+
+    def _begin(self, request: Request, stack: list[tuple[Request, Steps]]) -> Scalar | None:
+        node = request[0]
+        outcome = LOWERINGS["input" if node in self.sources else node.op](self, *request)
+        if isinstance(outcome, Scalar):
+            return self.results.setdefault(request, outcome)
+        stack.append((request, outcome))
+        return None
 
     def _scalar(
         self,
@@ -170,76 +171,68 @@ class _Walk:
             self.interned[key] = Scalar(*fields)
         return self.interned[key]
 
-    def _visit(self, node: Node, index: Index, mask: Mask) -> Steps:
-        attrs = node.attrs
-        if node.op == "input" or node in self.sources:
-            buffer = self.sources.get(node) or attrs["buffer"]
-            offset = indexing.dot(index, buffer.strides)
-            return self._scalar("load", node.dtype, (), buffer, offset, indexing.bearing_on(offset, mask))
-        match node.op:
-            case "constant":
-                return self._scalar("constant", node.dtype, detail=attrs["value"])
-            case "scalar":
-                return self._scalar("argument", node.dtype, detail=attrs["position"])
-            case "size_value" | "iota":
-                return self._scalar("index", node.dtype, index=index[0] if index else attrs["size"])
-            case "random":
-                seed = yield node.operands[0], (), ()
-                return self._scalar("random", node.dtype, [seed], index=indexing.flatten(index, node.shape))
-            case "elementwise":
-                operands = []
-                for operand in node.operands:
-                    operands.append((yield operand, _broadcast_index(index, operand), mask))
-                # The tensor's type decides, and not its readers, which must all get the same bits.
-                coarse = node.label == "sigmoid" and node.dtype in dtypes.NARROW_FLOATS
-                return self._scalar(node.label, node.dtype, operands, "coarse" if coarse else None)
-            case "cast" | "convert":
-                value = yield node.operands[0], index, mask
-                if value.dtype != dtypes.compute_dtype(node.dtype):
-                    value = self._scalar("convert", node.dtype, [value])
-                return self._scalar("narrow", node.dtype, [value], node.dtype) if node.op == "cast" else value
-            case "reduce":
-                return (yield from self._reduce(node, index))
-            case "cat":
-                return (yield from self._cat(node, index, mask))
-            case "gather":
-                return (yield from self._gather(node, index, mask))
-        return (yield node.operands[0], self._view_index(node, index), mask)
+    def _load(self, node: Node, index: Index, mask: Mask) -> Scalar:
+        buffer = self.sources.get(node) or node.attrs["buffer"]
+        offset = indexing.dot(index, buffer.strides)
+        return self._scalar("load", node.dtype, (), buffer, offset, indexing.bearing_on(offset, mask))
 
-    def _view_index(self, node: Node, index: Index) -> Index:
-        source, attrs = node.operands[0], node.attrs
-        if node.op == "permute":
-            return tuple(index[attrs["dims"].index(dim)] for dim in range(node.ndim))
-        if node.op == "take_slice":
-            return with_size(index, attrs["dim"], attrs["start"] + index[attrs["dim"]] * attrs["step"])
-        if node.op != "reshape":
-            return _broadcast_index(index, source)
+    def _random(self, node: Node, index: Index, _: Mask) -> Steps:
+        seed = yield node.operands[0], (), ()
+        return self._scalar("random", node.dtype, [seed], index=indexing.flatten(index, node.shape))
+
+    def _elementwise(self, node: Node, index: Index, mask: Mask) -> Steps:
+        operands = []
+        for operand in node.operands:
+            operands.append((yield operand, _broadcast_index(index, operand), mask))
+        # The tensor's type decides, and not its readers, which must all get the same bits.
+        coarse = node.label == "sigmoid" and node.dtype in dtypes.NARROW_FLOATS
+        return self._scalar(node.label, node.dtype, operands, "coarse" if coarse else None)
+
+    def _change_dtype(self, node: Node, index: Index, mask: Mask) -> Steps:
+        value = yield node.operands[0], index, mask
+        if value.dtype != dtypes.compute_dtype(node.dtype):
+            value = self._scalar("convert", node.dtype, [value])
+        return self._scalar("narrow", node.dtype, [value], node.dtype) if node.op == "cast" else value
+
+    def _expand(self, node: Node, index: Index, mask: Mask) -> Steps:
+        return (yield node.operands[0], _broadcast_index(index, node.operands[0]), mask)
+
+    def _permute(self, node: Node, index: Index, mask: Mask) -> Steps:
+        dims = node.attrs["dims"]
+        return (yield node.operands[0], tuple(index[dims.index(dim)] for dim in range(node.ndim)), mask)
+
+    def _take_slice(self, node: Node, index: Index, mask: Mask) -> Steps:
+        dim, start, step = node.attrs["dim"], node.attrs["start"], node.attrs["step"]
+        return (yield node.operands[0], with_size(index, dim, start + index[dim] * step), mask)
+
+    def _reshape(self, node: Node, index: Index, mask: Mask) -> Steps:
+        source = node.operands[0]
         result: dict[int, Size] = {}
-        for own, theirs in attrs["groups"]:
+        for own, theirs in node.attrs["groups"]:
             flat = indexing.flatten([index[dim] for dim in own], [node.shape[dim] for dim in own])
             if len(theirs) > 1 and sizes.nesting(flat) >= MAX_NESTED_DIVISIONS:
                 raise Refusal("its reshapes would need too much index arithmetic")
             digits = indexing.unflatten(flat, tuple(source.shape[dim] for dim in theirs), self.facts)
             result.update(zip(theirs, digits, strict=True))
-        return tuple(result.get(dim, 0) for dim in range(source.ndim))
+        return (yield source, tuple(result.get(dim, 0) for dim in range(source.ndim)), mask)
 
-    def _reduce(self, node: Node, index: Index) -> Steps:
-        source, dims = node.operands[0], node.attrs["dims"]
+    def _reduce(self, node: Node, index: Index, _: Mask) -> Steps:
+        source, dims, combiner = node.operands[0], node.attrs["dims"], REDUCTIONS[node.label].combiner
         inner = self._placed_index(source)
         if index != tuple(0 if dim in dims else position for dim, position in enumerate(inner)):
             raise Refusal("it needs the result of a reduction from another row")
         if len(indexing.variables(*inner)) < len(self.placement.axes):
             raise Refusal("a reduction over a smaller tensor would be repeated")
         terms = [(yield source, inner, ())]
-        if node.label.startswith("arg"):
+        if COMBINERS[combiner].indexed:
             position = indexing.flatten([inner[dim] for dim in dims], [source.shape[dim] for dim in dims])
             terms.append(self._scalar("index", torch.int64, index=position))
         over = frozenset(axis for dim in dims for axis in self.placement.digits(source, dim))
         row = indexing.flatten_axes([axis for axis in self.placement.axes if axis not in over])
         if node.label == "mean":
             return self._mean(source, sizes.product(source.shape[dim] for dim in dims), terms, row, over)
-        reduction = self._scalar("reduce", source.dtype, terms, ACCUMULATORS[node.label], row, over=over)
-        return self._scalar("field", node.dtype, [reduction], "index" if len(terms) > 1 else "value")
+        reduction = self._scalar("reduce", source.dtype, terms, combiner, row, over=over)
+        return self._scalar("field", node.dtype, [reduction], COMBINERS[combiner].fields[0])
 
     def _mean(self, x: Node, count: Size, terms: list[Scalar], row: Size, over: frozenset[Axis]) -> Scalar:
         """Equal terms must give their value. Few enough half values add up exactly; others are compared."""
@@ -304,6 +297,26 @@ class _Walk:
         if found in indexing.variables(value.index):
             return value
         return self._scalar("after", node.dtype, [value, self.interned[key]])
+
+
+LOWERINGS: Table[Callable[[_Walk, Node, Index, Mask], Scalar | Steps]] = Table(
+    "LOWERINGS",
+    input=_Walk._load,
+    scalar=lambda walk, x, *_: walk._scalar("argument", x.dtype, detail=x.attrs["position"]),
+    constant=lambda walk, x, *_: walk._scalar("constant", x.dtype, detail=x.attrs["value"]),
+    size_value=lambda walk, x, *_: walk._scalar("index", x.dtype, index=x.attrs["size"]),
+    iota=lambda walk, x, index, _: walk._scalar("index", x.dtype, index=index[0]),
+    **dict.fromkeys(("cast", "convert"), _Walk._change_dtype),
+    **dict.fromkeys(("expand", "output"), _Walk._expand),
+    random=_Walk._random,
+    elementwise=_Walk._elementwise,
+    reduce=_Walk._reduce,
+    permute=_Walk._permute,
+    reshape=_Walk._reshape,
+    take_slice=_Walk._take_slice,
+    cat=_Walk._cat,
+    gather=_Walk._gather,
+)
 
 
 def _broadcast_index(index: Index, operand: Node) -> Index:

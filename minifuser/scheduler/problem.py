@@ -11,8 +11,6 @@ from minifuser.lowering.laps import Lap, split_laps
 from minifuser.lowering.online import make_online
 from minifuser.specialize.signature import VECTOR_BYTES
 
-_FIELDS = {"Mean": 3, "Moments": 3, "ExpSum": 2}
-
 
 @dataclass(frozen=True, eq=False)
 class Traits:
@@ -66,8 +64,8 @@ def state_bytes(reductions: list[Scalar]) -> int:
     """The size of a C struct of their accumulators."""
     end, widest = 0, 4
     for reduction in reductions:
-        alignment = 8 if len(reduction.operands) > 1 else max(reduction.dtype.itemsize, 4)
-        size = 16 if len(reduction.operands) > 1 else alignment * _FIELDS.get(str(reduction.detail), 1)
+        alignment = 8 if reduction.combiner.indexed else max(reduction.dtype.itemsize, 4)
+        size = alignment * reduction.combiner.words
         end, widest = end + -end % alignment + size, max(widest, alignment)
     return end + -end % widest
 

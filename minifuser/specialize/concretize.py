@@ -4,6 +4,7 @@ In a concrete graph every size that is 0 or 1 is that constant, sizes that must 
 nothing is empty, and each reshape knows which dims it regroups. Other sizes stay symbolic.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from minifuser.ir import sizes
 from minifuser.ir.fusion import Fusion
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Expr, Shape
+from minifuser.ir.table import Table
 from minifuser.ir.value import Value
 from minifuser.ir.verifier import size_scalars
 from minifuser.specialize import signature as signatures
@@ -126,42 +128,14 @@ class _Concretizer:
         return self._honour_negation(node, position)
 
     def _compute(self, value: Value) -> Node:
-        build, op, dtype = self.build, value.op, value.dtype
         shape: Shape = self._resolve(self.inference.shapes[value])
         attrs = {key: self._resolve(attr) for key, attr in self.inference.attrs[value].items()}
         operands = [self.nodes[operand] for operand in value.operands]
         if 0 in shape:
-            return build.node("empty", (), shape, dtype)
-        match op:
-            case "require" | "as_number":
-                return operands[0]
-            case "constant":
-                return build.constant(attrs["value"], dtype)
-            case "size_value" if isinstance(attrs["size"], int):
-                return build.constant(attrs["size"], dtype)
-            case "cast" | "convert":
-                return build.change_dtype(op, operands[0], dtype)
-            case "elementwise":
-                return build.elementwise(attrs["function"], operands, shape, dtype)
-            case "reduce":
-                return build.reduce(operands[0], shape, dtype, **attrs)
-            case "expand":
-                return build.expand(operands[0], shape)
-            case "reshape":
-                return build.reshape(operands[0], shape)
-            case "permute":
-                return build.permute(operands[0], shape, attrs["dims"])
-            case "take_slice":
-                return build.take_slice(
-                    operands[0], attrs["dim"], attrs["start"], shape[attrs["dim"]], attrs["step"]
-                )
-            case "cat":
-                return build.cat(operands, attrs["dim"])
-            case "random":
-                operands = [self._seed(self.streams[value])]
-            case "seeded_random":
-                op = "random"
-        return build.node(op, operands, shape, dtype, **attrs)
+            return self.build.node("empty", (), shape, value.dtype)
+        if value in self.streams:
+            operands = [self._seed(self.streams[value])]
+        return BUILDERS[value.op](self.build, Node(value.op, operands, shape, value.dtype, attrs))
 
     def _seed(self, stream: int) -> Node:
         shape = (len(self.streams),)
@@ -185,3 +159,36 @@ class _Concretizer:
                     theirs.append(right.pop(0))
             groups.append((tuple(ours), tuple(theirs)))
         return tuple(groups)
+
+
+def _unchanged(build: GraphBuilder, x: Node) -> Node:
+    return build.node(x.op, x.operands, x.shape, x.dtype, **x.attrs)
+
+
+def _size_value(build: GraphBuilder, x: Node) -> Node:
+    size = x.attrs["size"]
+    return build.constant(size, x.dtype) if isinstance(size, int) else _unchanged(build, x)
+
+
+def _take_slice(build: GraphBuilder, x: Node) -> Node:
+    dim = x.attrs["dim"]
+    return build.take_slice(x.operands[0], dim, x.attrs["start"], x.shape[dim], x.attrs["step"])
+
+
+# A row gets the primitive with concrete operands and sizes, and gives the node that takes its place.
+BUILDERS: Table[Callable[[GraphBuilder, Node], Node]] = Table(
+    "BUILDERS",
+    **dict.fromkeys(("require", "as_number"), lambda _, x: x.operands[0]),
+    **dict.fromkeys(("iota", "random", "gather"), _unchanged),
+    **dict.fromkeys(("cast", "convert"), lambda build, x: build.change_dtype(x.op, x.operands[0], x.dtype)),
+    seeded_random=lambda build, x: build.node("random", x.operands, x.shape, x.dtype, **x.attrs),
+    constant=lambda build, x: build.constant(x.attrs["value"], x.dtype),
+    size_value=_size_value,
+    elementwise=lambda build, x: build.elementwise(x.label, x.operands, x.shape, x.dtype),
+    reduce=lambda build, x: build.reduce(x.operands[0], x.shape, x.dtype, **x.attrs),
+    expand=lambda build, x: build.expand(x.operands[0], x.shape),
+    reshape=lambda build, x: build.reshape(x.operands[0], x.shape),
+    permute=lambda build, x: build.permute(x.operands[0], x.shape, **x.attrs),
+    take_slice=_take_slice,
+    cat=lambda build, x: build.cat(x.operands, **x.attrs),
+)

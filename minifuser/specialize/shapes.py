@@ -1,11 +1,12 @@
 """The first half of concretisation: check the real sizes, and learn which of them are equal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minifuser.errors import InputError
-from minifuser.ir import primitives, sizes
+from minifuser.ir import sizes, views
 from minifuser.ir.sizes import Atom, Call, Expr, Shape, Size
+from minifuser.ir.table import Table
 from minifuser.ir.value import Value
 from minifuser.specialize.facts import Facts
 
@@ -28,14 +29,15 @@ class ShapeInference:
     def visit(self, value: Value) -> None:
         """Operands come first."""
         self.attrs[value] = {key: self._attribute(attr) for key, attr in value.attrs.items()}
-        check = getattr(self, f"_check_{value.op}", None)
-        if check is not None:
-            check(value, *(self.shapes[operand] for operand in value.operands))
-        shape = self.shapes[value] = tuple(self.facts.specialise(self._size(size)) for size in value.shape)
-        if any(self.facts.example(size) < 0 for size in shape):
-            raise InputError(f"{value.label}: expected sizes of at least 0, got {self._show(shape)}")
-        if value.op == "reshape":
-            self._match_reshape(self.shapes[value.operands[0]], shape)
+        SHAPE_CHECKS[value.op](self, value, *(self.shapes[operand] for operand in value.operands))
+        self._shape(value)
+
+    def _shape(self, value: Value) -> Shape:
+        if value not in self.shapes:
+            shape = self.shapes[value] = tuple(self.facts.specialise(self._size(x)) for x in value.shape)
+            if any(self.facts.example(size) < 0 for size in shape):
+                raise InputError(f"{value.label}: expected sizes of at least 0, got {self._show(shape)}")
+        return self.shapes[value]
 
     def _attribute(self, attr: Any) -> Any:
         if isinstance(attr, tuple):
@@ -124,8 +126,8 @@ class ShapeInference:
     def _check_require(self, value: Value, _: Shape) -> None:
         facts, attrs = self.facts, self.attrs[value]
         left, relation, right = attrs["left"], attrs["relation"], attrs["right"]
-        if not primitives.holds(facts.example(left), relation, facts.example(right)):
-            message = primitives.unmet(attrs["message"], facts.example(left), relation, facts.example(right))
+        if not views.holds(facts.example(left), relation, facts.example(right)):
+            message = views.unmet(attrs["message"], facts.example(left), relation, facts.example(right))
             raise InputError(message + self._blame(value.attrs["left"], value.attrs["right"]))
         if relation == "==":
             facts.unify(left, right)
@@ -134,9 +136,9 @@ class ShapeInference:
         else:
             facts.less(right, left)
 
-    def _match_reshape(self, source: Shape, target: Shape) -> None:
+    def _check_reshape(self, value: Value, source: Shape) -> None:
         """Factors sizes from the outermost dim inwards, for as long as one side divides the other."""
-        facts = self.facts
+        facts, target = self.facts, self._shape(value)
         if not facts.equal(sizes.product(source), sizes.product(target)):
             raise InputError(f"reshape: cannot reshape {self._show(source)} to {self._show(target)}")
         if 0 in source:
@@ -153,3 +155,17 @@ class ShapeInference:
                 right.append(facts.quotient(b, a))
             else:
                 return
+
+
+SHAPE_CHECKS: Table[Callable[..., None]] = Table(
+    "SHAPE_CHECKS",
+    **dict.fromkeys(("constant", "size_value", "iota", "random", "seeded_random"), lambda *_: None),
+    **dict.fromkeys(("as_number", "cast", "convert", "permute", "reduce"), lambda *_: None),  # any sizes fit
+    elementwise=ShapeInference._check_elementwise,
+    expand=ShapeInference._check_expand,
+    reshape=ShapeInference._check_reshape,
+    take_slice=ShapeInference._check_take_slice,
+    cat=ShapeInference._check_cat,
+    gather=ShapeInference._check_gather,
+    require=ShapeInference._check_require,
+)

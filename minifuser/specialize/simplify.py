@@ -2,18 +2,20 @@
 and views that change nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from minifuser.ir import dtypes, sizes
+from minifuser.ir.combiners import REDUCTIONS
 from minifuser.ir.dtypes import Number
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node
 from minifuser.ir.primitives import with_size
 from minifuser.ir.sizes import Shape, Size
+from minifuser.ir.table import Table
 
 VIEWS = ("expand", "permute", "reshape", "take_slice")
 MAX_CAT_PIECES = 8  # longer cats become trees, which the segmenter can cut
@@ -76,9 +78,9 @@ class GraphBuilder:
     def reduce(self, x: Node, shape: Shape, dtype: torch.dtype, function: str, dims: tuple[int, ...]) -> Node:
         dims = tuple(dim for dim in dims if x.shape[dim] != 1)
         if 0 in x.shape:
-            return self.constant(_identity(function, dtype), dtype, shape)
+            return self.constant(REDUCTIONS[function].identity(dtype), dtype, shape)
         if not dims:
-            return self.constant(0, dtype, shape) if function.startswith("arg") else x
+            return self.constant(0, dtype, shape) if REDUCTIONS[function].gives_index else x
         return self.node("reduce", [x], shape, dtype, function=function, dims=dims)
 
     def change_dtype(self, op: str, x: Node, dtype: torch.dtype) -> Node:
@@ -148,17 +150,7 @@ def _fits(node: Node) -> frozenset[torch.dtype]:
     """Rounded values stay so through ops that only move them, pick among them or change their sign."""
     if node.dtype == torch.bool:
         return frozenset(dtypes.NARROW_FLOATS)
-    if not node.dtype.is_floating_point:
-        return frozenset()
-    if node.op in ("input", "cast"):
-        return frozenset([node.dtype])
-    if node.op == "constant":
-        return _types_that_hold(node.attrs["value"])
-    if node.op in (*VIEWS, "gather", "convert") or node.label in ("amax", "amin", "neg", "abs"):
-        return node.operands[0].fits
-    if node.op == "cat" or (node.op == "elementwise" and ELEMENTWISE[node.label].selects):
-        return frozenset.intersection(*(x.fits for x in node.operands))
-    return frozenset()
+    return FITS[node.op](node) if node.dtype.is_floating_point else frozenset()
 
 
 @lru_cache(maxsize=1024)
@@ -166,19 +158,27 @@ def _types_that_hold(value: float) -> frozenset[torch.dtype]:
     return frozenset(x for x in dtypes.NARROW_FLOATS if math.isnan(value) or _fold_cast(value, x) == value)
 
 
+def _common_fits(node: Node, keeps_digits: bool = True) -> frozenset[torch.dtype]:
+    return frozenset.intersection(*(x.fits for x in node.operands)) if keeps_digits else frozenset()
+
+
+FITS: Table[Callable[[Node], frozenset[torch.dtype]]] = Table(
+    "FITS",
+    **dict.fromkeys(("scalar", "size_value", "iota", "random", "empty"), lambda _: frozenset()),
+    **dict.fromkeys(("input", "cast"), lambda node: frozenset([node.dtype])),
+    **dict.fromkeys((*VIEWS, "gather", "convert"), lambda node: node.operands[0].fits),
+    constant=lambda node: _types_that_hold(node.attrs["value"]),
+    cat=_common_fits,
+    elementwise=lambda node: _common_fits(
+        node, ELEMENTWISE[node.label].selects or node.label in ("neg", "abs")
+    ),
+    reduce=lambda node: _common_fits(node, REDUCTIONS[node.label].selects),
+)
+
+
 def _holds_all(wide: torch.dtype, narrow: torch.dtype) -> bool:
     wide, narrow = dtypes.compute_dtype(wide), dtypes.compute_dtype(narrow)
     return dtypes.kind(wide) == dtypes.kind(narrow) and torch.promote_types(wide, narrow) == wide
-
-
-def _identity(function: str, dtype: torch.dtype) -> Number:
-    if function == "mean":
-        return math.nan
-    if function not in ("amax", "amin"):
-        return _fold_cast(function == "prod", dtype)
-    if dtype.is_floating_point:
-        return -math.inf if function == "amax" else math.inf
-    return torch.iinfo(dtype).min if function == "amax" else torch.iinfo(dtype).max
 
 
 def _fold_cast(value: Number, dtype: torch.dtype) -> Number:

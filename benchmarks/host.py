@@ -12,6 +12,7 @@ import torch
 
 import minifuser as mf
 from benchmarks.workloads import Workload
+from minifuser.runtime.executor import Executor
 from minifuser.scheduler.heuristics import pick_schedule
 
 NAMES = ("ln_fwd", "ln_bwd")
@@ -95,10 +96,8 @@ def report_planning():
             fusion.addOutput(x)
         pick_schedule.cache_clear()
         start = time.perf_counter()
-        executor = mf.FusionExecutorCache(fusion)
-        program, bindings = executor._program_for(
-            executor._signature([torch.empty(4096, 1024, device="meta")])
-        )
+        executor = Executor(fusion, mf.Options())
+        program, bindings = executor.program_for(executor.signature([torch.empty(4096, 1024, device="meta")]))
         kernels = program.kernels(bindings, program.schedules(bindings))
         distinct = len({kernel.source for kernel in kernels})
         seconds = time.perf_counter() - start

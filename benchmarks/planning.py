@@ -8,13 +8,13 @@ import argparse
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import minifuser as mf
 from minifuser.devices.emulator import Emulator
-from minifuser.runtime.ahead import plan_ahead
-from minifuser.runtime.launch import Planner
+from minifuser.runtime import executor
 
 
 class Graph(NamedTuple):
@@ -89,12 +89,8 @@ def build(graph, steps):
 def plan(graph, steps):
     """Returns the number of kernels."""
     fusion, inputs = build(graph, steps)
-    executor = mf.FusionExecutorCache(fusion)
-    program, bindings = plan_ahead(executor, executor._signature(inputs))
-    schedules = program.schedules(bindings)
-    planner = Planner(program, schedules, program.kernels(bindings, schedules), _NoCompiler())
-    executor._shortcut_for(inputs, planner.plan(bindings))
-    return len(schedules)
+    with mf.emulate(), mock.patch.object(executor, "open_device", lambda _: _NoCompiler()):
+        return len(executor.Executor(fusion, mf.Options()).call_for(inputs).runtime.schedules)
 
 
 def cpu_seconds(graph, steps, repeats):

@@ -15,8 +15,8 @@ import minifuser as mf
 from benchmarks.timing import Timer, rotation, total_bytes
 from benchmarks.workloads import add_selection_arguments, selected
 from minifuser.devices import nvrtc
-from minifuser.runtime.executor import backend_for
-from minifuser.runtime.launch import Planner
+from minifuser.runtime.executor import Executor, open_device
+from minifuser.runtime.launch import LoadedProgram
 from minifuser.scheduler.device import REGISTERS_PER_SM
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.resources import patch_of
@@ -61,8 +61,8 @@ class Search:
 
     def __init__(self, workload):
         self.workload = workload
-        executor = mf.FusionExecutorCache(workload.fusion())
-        self.program, self.bindings = executor._program_for(executor._signature(workload.inputs()))
+        executor = Executor(workload.fusion(), mf.Options())
+        self.program, self.bindings = executor.program_for(executor.signature(workload.inputs()))
         problems = self.program.problems(self.bindings)
         self.segment = max(range(len(problems)), key=lambda n: problems[n].rows * problems[n].width)
         self.problem, self.picks = problems[self.segment], self.program.schedules(self.bindings)
@@ -131,7 +131,7 @@ class Search:
             schedule, (registers, spilled) = schedules[self.segment], report.get()
             if spilled > MAX_SPILLED_BYTES and schedule != self.pick:
                 continue
-            plan = Planner(self.program, schedules, kernels, backend_for(first[0].device)).plan(self.bindings)
+            plan = LoadedProgram(self.program.link(kernels), open_device(first[0].device)).plan(self.bindings)
             for got, wanted in zip(plan(first), expected, strict=True):
                 if not torch.dist(got, wanted, torch.inf) <= 0.02 * torch.linalg.vector_norm(
                     wanted, torch.inf

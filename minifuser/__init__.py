@@ -7,9 +7,9 @@ from minifuser.errors import CompileError, FusionError, GraphError, InputError, 
 from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeScalar, makeSymbolicTensor
 from minifuser.ir.value import Value
 from minifuser.ops import *  # noqa: F403
-from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.options import Options, configure
+from minifuser.runtime.executor_cache import FusionExecutorCache, FusionKernelRuntime
 from minifuser.runtime.inputs import KernelArgumentHolder
-from minifuser.runtime.kernel_runtime import FusionKernelRuntime
 from minifuser.tracing.dynamo.backend import backend
 from minifuser.tracing.dynamo.report import explain
 from minifuser.tracing.jit import jit
@@ -24,9 +24,11 @@ __all__ = [
     "GraphError",
     "InputError",
     "KernelArgumentHolder",
+    "Options",
     "SetupError",
     "Value",
     "backend",
+    "configure",
     "emulate",
     "explain",
     "jit",

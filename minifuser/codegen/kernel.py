@@ -13,7 +13,7 @@ from minifuser.lowering.body import Body, Scalar
 from minifuser.scheduler.geometry import FINISH_THREADS
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.resources import BARRIER_BYTES, shared_layout
-from minifuser.scheduler.schedule import Shifted
+from minifuser.scheduler.schedule import Schedule, Shifted
 
 _OPS_IN_NAME = 4
 _SUMS = ("Mean", "PairSum", "ScaledSum")
@@ -27,6 +27,8 @@ _COUNTS = (
 class Kernel:
     name: str  # a kernel with trailing sums has a second entry point, `name` + "_finish"
     source: str
+    traits: Traits
+    schedule: Schedule
     parameters: Parameters
     shared_bytes: int
     letter_bytes: int  # of scratch memory, for each block and each exchange across a grid
@@ -56,7 +58,7 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
     }
     header = [f"// {s}", f"using index_t = {'long long' if draft.parameters.wide_index else 'int'};"]
     source = print_kernel(header, constants, states, draft.parameters.declarations(), functions)
-    return Kernel(name, source, draft.parameters, layout.total_bytes, draft.letter_bytes)
+    return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes, draft.letter_bytes)
 
 
 def _state(draft: Draft, name: str, reductions: list[Scalar]) -> State:

@@ -76,12 +76,12 @@ class Parameters:
         lines += [f"Divisor by{n};" for n in range(len(self.divisors))]
         return "\n".join(lines)
 
-    def formats(self) -> tuple[struct.Struct, struct.Struct]:
+    def formats(self) -> tuple[str, str]:
         """For the whole struct, whose last item is the packed sizes; and for those."""
         count = len(_GEOMETRY_FIELDS) + len(self.sizes)
-        tail = struct.Struct(f"={count}{'q' if self.wide_index else 'i'}{2 * len(self.divisors)}I")
+        tail = f"={count}{'q' if self.wide_index else 'i'}{2 * len(self.divisors)}I"
         scalars = "".join("d" if real else "q" for real in self.scalars.values())
-        return struct.Struct(f"={len(self.buffers) + self.has_scratch}Q{scalars}{tail.size}s"), tail
+        return f"={len(self.buffers) + self.has_scratch}Q{scalars}{struct.calcsize(tail)}s", tail
 
 
 def size_words(geometry: Geometry, sizes: Sequence[int], divisors: Sequence[int]) -> list[int]:

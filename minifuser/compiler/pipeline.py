@@ -1,4 +1,8 @@
-"""A fusion compiled as far as it can be without a schedule. This file shows the whole pipeline."""
+"""Every pass, in order, from a fusion to a compiled program.
+
+`build_program` does all that needs no schedule, and `Program.kernels` the rest. The passes over traced ATen
+graphs, which come before there is a fusion, are listed in tracing/aten/planning.py.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,21 +22,28 @@ from minifuser.codegen.passes.steps import read_in_steps
 from minifuser.codegen.passes.tiles import prefetch, walk_tiles
 from minifuser.codegen.tree import Block
 from minifuser.codegen.tree_verifier import verify_tree
+from minifuser.compiler.program import CompiledProgram, link
 from minifuser.errors import CompileError
 from minifuser.ir.fusion import Fusion
-from minifuser.lowering.arrange import Arrangement, arrange
+from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
+from minifuser.lowering.body import Body
+from minifuser.lowering.lower import lower
 from minifuser.lowering.online import make_online
+from minifuser.lowering.short_runs import fold_short_run
+from minifuser.lowering.verifier import verify_body
+from minifuser.options import Options
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
 from minifuser.scheduler.schedule import Schedule
 from minifuser.scheduler.segmenter import Segment, segment
 from minifuser.specialize.concretize import ConcreteGraph, concretize
-from minifuser.specialize.facts import Bindings
+from minifuser.specialize.facts import Bindings, Facts
 from minifuser.specialize.signature import Signature
 
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
 
+BODY_PASSES = (merge_axes, fold_short_run, order_axes)
 STATEMENT_PASSES = (
     build_nest,
     split_edges,
@@ -50,8 +61,18 @@ STATEMENT_PASSES = (
 )
 
 
+def arrange(body: Body, facts: Facts) -> Arrangement:
+    for step in BODY_PASSES:
+        body = step(body, facts)
+    verify_body(body)
+    return measure_accesses(body, facts)
+
+
 def generate(arrangement: Arrangement, traits: Traits, schedule: Schedule) -> Kernel:
-    body = make_online(arrangement.body) if schedule.online else arrangement.body
+    body = arrangement.body
+    if schedule.online:
+        body = make_online(body)
+        verify_body(body)
     draft = Draft(arrangement, body, traits, schedule)
     main: Block = ()
     for step in STATEMENT_PASSES:
@@ -72,6 +93,7 @@ class Program:
     traits: list[Traits]
     device: DeviceModel
     heuristic: Heuristic
+    options: Options
     bind: Callable[[Signature], Bindings | None]
     rows_and_widths: Callable[..., Any]
 
@@ -88,12 +110,17 @@ class Program:
                 raise CompileError(f"the schedule `{schedule}` breaks the rule that {rule}: {problem}")
         return list(map(generate, self.arrangements, self.traits, schedules))
 
+    def link(self, kernels: list[Kernel]) -> CompiledProgram:
+        return link(self.graph, kernels, self.device, self.options)
 
-def build_program(fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic) -> Program:
+
+def build_program(
+    fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic, options: Options
+) -> Program:
     graph = concretize(fusion, signature)
-    segments = segment(graph, device)
+    segments = segment(graph, device, lower)
     arrangements = [arrange(each.body, graph.facts) for each in segments]
     traits = [describe_traits(arrangement) for arrangement in arrangements]
     extents = [(groups * rows, width) for groups, rows, width in (each.body.extents for each in arrangements)]
-    bind, rows_and_widths = graph.facts.compile_guards(), graph.facts.compile_sizes(extents)
-    return Program(graph, segments, arrangements, traits, device, heuristic, bind, rows_and_widths)
+    bind, rows_and_widths = graph.facts.guards().compile(), graph.facts.compile_sizes(extents)
+    return Program(graph, segments, arrangements, traits, device, heuristic, options, bind, rows_and_widths)

@@ -6,10 +6,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
+from minifuser.compiler.program import Entry
 from minifuser.scheduler.device import DeviceModel
 
 MAX_PARAMETER_BYTES = 32768
@@ -18,18 +19,8 @@ MAX_PARAMETER_BYTES = 32768
 Launch: TypeAlias = Callable[[int, int, int], None]
 
 
-class Entry(NamedTuple):
-    """An entry point of a module, and what all its launches have in common."""
-
-    name: str
-    threads: int
-    shared_bytes: int
-    cluster: int = 1
-    cooperative: bool = False
-
-
-class Backend(ABC):
-    device: torch.device
+class Device(ABC):
+    torch_device: torch.device
     model: DeviceModel
     empty: Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 
@@ -63,8 +54,8 @@ class Backend(ABC):
         """A handle for `launcher`, and how many of its blocks the device runs at once."""
 
     @abstractmethod
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
-        """`spans` are the bytes behind each pointer parameter. A kernel may start while the one before it
+    def launcher(self, function: Any, entry: Entry, grid: int, reaches: Sequence[int]) -> Launch:
+        """`reaches` are the bytes behind each pointer parameter. A kernel may start while the one before it
         is still running, and waits for it by itself."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The GPU backend. All private torch and CuPy calls are in this file, each with a public fallback."""
+"""The GPU. All private torch and CuPy calls are in this file, each with a public fallback."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from minifuser.compiler.program import Entry
 from minifuser.devices import nvrtc
-from minifuser.devices.base import Backend, Entry, Launch, parameter_buffer
+from minifuser.devices.base import Device, Launch, parameter_buffer
 from minifuser.errors import SetupError
 from minifuser.scheduler.device import DeviceModel, model_for
 
@@ -43,13 +44,13 @@ def device_model(index: int) -> DeviceModel:
     return model if model.max_cluster == 1 or _has_bindings() else replace(model, max_cluster=1)
 
 
-class CudaBackend(Backend):
+class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
         nvrtc.library()
         import cupy
 
-        self.device = torch.device("cuda", index)
+        self.torch_device = torch.device("cuda", index)
         self.model = device_model(index)
         self.empty = _empty
         self._index = index
@@ -85,7 +86,7 @@ class CudaBackend(Backend):
             _check(status)
             return function, clusters * entry.cluster
 
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
+    def launcher(self, function: Any, entry: Entry, grid: int, reaches: Sequence[int]) -> Launch:
         driver = self._cupy.driver
         shape = (function, grid, 1, 1, entry.threads, 1, 1, entry.shared_bytes)
         if entry.cooperative:

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
+from minifuser.compiler.program import Entry
 from minifuser.devices import disk_cache
-from minifuser.devices.base import Backend, Entry, Launch, parameter_buffer
+from minifuser.devices.base import Device, Launch, parameter_buffer
 from minifuser.errors import CompileError, FusionError, SetupError
 from minifuser.scheduler.device import H100
 
@@ -90,10 +91,10 @@ def _build(source: str, flags: Sequence[str], counted: bool) -> bytes:
     return disk_cache.cached((source, *_FLAGS, *flags, version, platform.machine()), run_compiler, counted)
 
 
-class Emulator(Backend):
+class Emulator(Device):
     def __init__(self) -> None:
         super().__init__()
-        self.device = torch.device("cpu")
+        self.torch_device = torch.device("cpu")
         self.model = H100
         self.empty = _poisoned
         self.seed = 0  # decides the order of blocks, warps and lanes
@@ -121,16 +122,16 @@ class Emulator(Backend):
         function.restype = ctypes.c_char_p
         return function
 
-    def launcher(self, function: Any, entry: Entry, grid: int, spans: Sequence[int]) -> Launch:
+    def launcher(self, function: Any, entry: Entry, grid: int, reaches: Sequence[int]) -> Launch:
         def launch(_stream: int, parameters: int, _extra: int) -> None:
             together = grid if entry.cooperative else entry.cluster
-            packed, sizes = ctypes.c_void_p(parameters + 8), (ctypes.c_int64 * len(spans))(*spans)
+            packed, sizes = ctypes.c_void_p(parameters + 8), (ctypes.c_int64 * len(reaches))(*reaches)
             with self._running:
                 failure = self._run_grid(
                     function,
                     packed,
                     sizes,
-                    len(spans),
+                    len(reaches),
                     grid,
                     entry.threads,
                     entry.shared_bytes,

@@ -10,7 +10,6 @@ from minifuser.ir.sizes import Atom, Call, Size
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.indexing import Axis, Variable
-from minifuser.lowering.short_runs import fold_short_run
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import VECTOR_BYTES
 
@@ -45,14 +44,18 @@ class Arrangement:
     wide_index: bool
 
 
-def arrange(body: Body, facts: Facts) -> Arrangement:
-    body = fold_short_run(_merge_axes(body), facts)
+def order_axes(body: Body, facts: Facts) -> Body:
+    """Within each level, the axis along which most bytes are neighbours comes last."""
     votes = _contiguity_votes(body, facts)
     if not body.having("reduce") and not body.rows:
         body = _split_pointwise(body, votes, facts)
     rows, columns = (tuple(sorted(axes, key=votes.__getitem__)) for axes in (body.rows, body.columns))
     rows = body.rows if body.bundle > 1 else rows  # the rows of a bundle must stay neighbours
-    body = body.with_axes(body.groups, rows, columns)
+    return body.with_axes(body.groups, rows, columns)
+
+
+def measure_accesses(body: Body, facts: Facts) -> Arrangement:
+    votes, rows, columns = _contiguity_votes(body, facts), body.rows, body.columns
     row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (rows, columns))
 
     widest = VECTOR_BYTES // min(access.itemsize for access in body.having(*ACCESSES))
@@ -85,7 +88,7 @@ def arrange(body: Body, facts: Facts) -> Arrangement:
     )
 
 
-def _merge_axes(body: Body) -> Body:
+def merge_axes(body: Body, _facts: Facts) -> Body:
     """Two axes of a level become one if every index steps through them as through one."""
     exprs = {expr for x in body.scalars if x.op != "reduce" for expr in (x.index, *x.mask) if expr != 0}
     forms = [indexing.linear_form(expr) for expr in exprs]

@@ -15,7 +15,8 @@ from minifuser.ir.fusion import Fusion, FusionGuard, makeScalar, makeSymbolicTen
 from minifuser.ir.value import Value
 from minifuser.nn.eligibility import can_fuse, in_pytorch
 from minifuser.nn.symbolic import is_symbolic, record_call
-from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.options import Options, default
+from minifuser.runtime.executor import Executor
 
 Run: TypeAlias = Callable[[Sequence[Any]], list[Tensor]]
 
@@ -31,7 +32,7 @@ def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tens
         raise InputError(f"ln_fwd: epsilon: expected a number of at least 0, got {epsilon}")
     if not can_fuse(x, gamma, beta):
         return in_pytorch(_torch_forward, x, gamma, beta, epsilon)
-    y, mu, rsigma = _forward(x.dtype, gamma.dtype, beta.dtype)([x, gamma, beta, epsilon])
+    y, mu, rsigma = _forward(default.options, x.dtype, gamma.dtype, beta.dtype)([x, gamma, beta, epsilon])
     return y, mu, rsigma
 
 
@@ -46,7 +47,7 @@ def ln_bwd(dy: Tensor, x: Tensor, mu: Tensor, rsigma: Tensor, gamma: Tensor) -> 
     _check("ln_bwd: gamma", gamma, (cols,))
     if not (can_fuse(dy, x, gamma) and can_fuse(x, mu, rsigma)):
         return in_pytorch(_torch_backward, dy, x, mu, rsigma, gamma)
-    run = _backward(dy.dtype, x.dtype, mu.dtype, rsigma.dtype, gamma.dtype)
+    run = _backward(default.options, dy.dtype, x.dtype, mu.dtype, rsigma.dtype, gamma.dtype)
     dx, dgamma, dbeta = run([dy, x, mu, rsigma, gamma])
     return dx, dgamma, dbeta
 
@@ -73,7 +74,7 @@ def _declare(fusion: Fusion, ranks: tuple[int, ...], dtypes: tuple[torch.dtype, 
 
 
 @cache
-def _forward(*dtypes: torch.dtype) -> Run:
+def _forward(options: Options, *dtypes: torch.dtype) -> Run:
     with FusionGuard(Fusion()) as fusion:
         x, gamma, beta = _declare(fusion, (2, 1, 1), dtypes)
         fusion.addInput(epsilon := makeScalar())
@@ -81,17 +82,17 @@ def _forward(*dtypes: torch.dtype) -> Run:
     fusion.addOutput(y, (0, 1))
     fusion.addOutput(mu[:, 0])
     fusion.addOutput(rsigma[:, 0])
-    return FusionExecutorCache(fusion).runFusionWithInputs
+    return Executor(fusion, options).run
 
 
 @cache
-def _backward(*dtypes: torch.dtype) -> Run:
+def _backward(options: Options, *dtypes: torch.dtype) -> Run:
     with FusionGuard(Fusion()) as fusion:
         dy, x, mu, rsigma, gamma = _declare(fusion, (2, 2, 1, 1, 1), dtypes)
     for gradient in ops.layer_norm_backward(dy, x, x.shape[1:], mu[:, None], rsigma[:, None], gamma, gamma):
         assert gradient is not None
         fusion.addOutput(gradient, range(gradient.ndim))
-    return FusionExecutorCache(fusion).runFusionWithInputs
+    return Executor(fusion, options).run
 
 
 def _torch_forward(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

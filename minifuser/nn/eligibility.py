@@ -15,6 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from minifuser.counters import counts
 from minifuser.devices.emulator import is_emulating
+from minifuser.errors import FusionError
+from minifuser.options import default
 from minifuser.runtime.inputs import PLAIN_TENSORS
 from minifuser.runtime.shortcut import is_intercepted
 
@@ -52,10 +54,23 @@ def is_recorded() -> bool:
 
 def in_pytorch(function: Callable[..., _T], *arguments: Any) -> _T:
     """Calls it, and counts a fallback unless a tracer is only recording the call."""
+    if is_recorded():
+        return function(*arguments)
+    if default.options.strict:
+        raise FusionError(f"strict mode is on, and a call of mf.nn would run in PyTorch: {_why(arguments)}")
     result = function(*arguments)
-    if not is_recorded():
-        counts.fallbacks += 1
+    counts.fallbacks += 1
     return result
+
+
+def _why(arguments: tuple[Any, ...]) -> str:
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    if any(x.is_cpu for x in tensors) and not is_emulating():
+        return "its tensors are on the CPU: move them to a GPU, or use mf.emulate()"
+    if not all(can_fuse(x, None, None) for x in tensors):
+        return "a tensor is not a plain one on a GPU, or a transform or a dispatch mode is active"
+    found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in tensors)
+    return f"no kernel takes these arguments ({found}), or a gradient is to be differentiated again"
 
 
 def is_channels_last(x: torch.Tensor) -> bool:

@@ -11,40 +11,46 @@ from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeSca
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Value
 from minifuser.nn.formulas import Formula
-from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.options import Options
+from minifuser.runtime.executor import Executor
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Kernels:
     def __init__(
-        self, formula: Formula, x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None
+        self,
+        formula: Formula,
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        options: Options,
     ) -> None:
-        self.formula = formula
+        self.formula, self._options = formula, options
         self.has_weight = weight is not None
         self._rank = x.ndim
         self._dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
         self._dtype, self._output_dtype = x.dtype, formula.output_dtype(x.dtype, x.device)
-        self._backwards: dict[tuple[bool, ...], FusionExecutorCache] = {}
+        self._backwards: dict[tuple[bool, ...], Executor] = {}
 
     @cached_property
-    def infer(self) -> FusionExecutorCache:
+    def infer(self) -> Executor:
         """From x, the parameters that are present, eps and the formula's further inputs, to the output."""
         fusion, _ = self._forward_graph()
-        return FusionExecutorCache(fusion)
+        return Executor(fusion, self._options)
 
     @cached_property
-    def forward(self) -> FusionExecutorCache:
+    def forward(self) -> Executor:
         """As `infer`, with the statistics after the output."""
         fusion, statistics = self._forward_graph()
         for statistic in statistics:
             fusion.addOutput(statistic)
-        return FusionExecutorCache(fusion)
+        return Executor(fusion, self._options)
 
-    def backward(self, wanted: tuple[bool, ...]) -> FusionExecutorCache:
+    def backward(self, wanted: tuple[bool, ...]) -> Executor:
         """From dy, x, the weight if present and the statistics, to those `wanted` of the three gradients."""
         if wanted not in self._backwards:
-            self._backwards[wanted] = FusionExecutorCache(self._backward_graph(wanted))
+            self._backwards[wanted] = Executor(self._backward_graph(wanted), self._options)
         return self._backwards[wanted]
 
     def _declare(self, fusion: Fusion, with_bias: bool) -> tuple[Value, Value | None, Value | None]:
@@ -97,10 +103,11 @@ def kernels_for(
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
+    options: Options,
 ) -> Kernels | None:
     if x.dtype not in _FLOATS or (formula := kind.for_input(x, *settings)) is None:
         return None
     device = "cuda" if x.is_cuda else "cpu"
     dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
-    key = formula, x.ndim, *dtypes, device, torch.is_autocast_enabled(device)
-    return _kernels.get(key) or _kernels.setdefault(key, Kernels(formula, x, weight, bias))
+    key = formula, x.ndim, *dtypes, device, torch.is_autocast_enabled(device), options
+    return _kernels.get(key) or _kernels.setdefault(key, Kernels(formula, x, weight, bias, options))

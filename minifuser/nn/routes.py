@@ -14,7 +14,8 @@ from minifuser.ir.dtypes import compute_dtype
 from minifuser.nn.eligibility import can_fuse, in_pytorch
 from minifuser.nn.formulas import Formula
 from minifuser.nn.kernels import Kernels, kernels_for
-from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.options import Options, default
+from minifuser.runtime.executor import Executor
 from minifuser.runtime.inputs import PLAIN_TENSORS
 from minifuser.runtime.lean_autograd import lean_apply
 from minifuser.runtime.shortcut import Shortcut, is_intercepted, refuse
@@ -23,8 +24,10 @@ from minifuser.runtime.shortcut import Shortcut, is_intercepted, refuse
 class _Route:
     """What a call came to. A later one that passes the guards of its shortcuts would come to the same."""
 
-    def __init__(self, kernels: Kernels, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-        self.kernels = kernels
+    def __init__(
+        self, kernels: Kernels, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+    ) -> None:
+        self.kernels, self.options = kernels, options
         self.bias_shape = None if bias is None else bias.shape
         self.wanted = tuple([each is not None and each.requires_grad for each in (x, weight, bias)])
         self.has_backward = True in self.wanted and is_grad_enabled()
@@ -61,10 +64,14 @@ def normalize(
         route = _routes.get(key)
     except (RuntimeError, TypeError):  # a nested tensor, or a setting that is no number
         return None
-    if route is None or (outputs := route.forward(inputs)) is None:
-        if not can_fuse(x, weight, bias) or (kernels := kernels_for(kind, settings, x, weight, bias)) is None:
+    options = default.options
+    if route is None or route.options is not options or (outputs := route.forward(inputs)) is None:
+        if (
+            not can_fuse(x, weight, bias)
+            or (kernels := kernels_for(kind, settings, x, weight, bias, options)) is None
+        ):
             return None
-        route = _Route(kernels, x, weight, bias)
+        route = _Route(kernels, x, weight, bias, options)
         try:
             outputs, route.forward = _run(kernels.forward if route.has_backward else kernels.infer, inputs)
         except (GraphError, InputError):
@@ -74,9 +81,9 @@ def normalize(
     return output
 
 
-def _run(executor: FusionExecutorCache, inputs: Sequence[Any]) -> tuple[list[Tensor], Shortcut]:
+def _run(executor: Executor, inputs: Sequence[Any]) -> tuple[list[Tensor], Shortcut]:
     """The outputs, and a shortcut for calls like this one."""
-    plan, shortcut, *_ = executor._call_for(inputs)
+    plan, shortcut, *_ = executor.call_for(inputs)
     if inputs[0].is_cuda:
         return plan(inputs), shortcut
     return plan(inputs), lambda inputs: shortcut(inputs) if is_emulating() else None

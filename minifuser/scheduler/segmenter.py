@@ -5,7 +5,9 @@ together, or else starts a new one. The pointwise values that a root needs are c
 unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from minifuser.errors import CompileError
 from minifuser.ir import dtypes, sizes
@@ -14,7 +16,7 @@ from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Size
 from minifuser.lowering.body import Body
 from minifuser.lowering.inplace import can_write_in_place
-from minifuser.lowering.lower import Refusal, lower
+from minifuser.lowering.lower import Refusal
 from minifuser.scheduler import cuts
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
@@ -29,6 +31,8 @@ MAX_RECOMPUTED = 48  # values; a longer chain is stored even if that moves more 
 MAX_RECOMPUTED_COSTLY = 3  # exponentials, divisions and the like; more would outlast the loads
 MIN_ROWS_PER_GROUP = 8  # with fewer, partial sums are about as large as what they sum
 
+Lowering: TypeAlias = Callable[[ConcreteGraph, Mapping[Node, Buffer], Mapping[Node, Buffer]], Body]
+
 
 @dataclass(eq=False)
 class Segment:
@@ -39,14 +43,16 @@ class Segment:
     reason: str = ""  # why it is not part of an earlier segment
 
 
-def segment(graph: ConcreteGraph, device: DeviceModel) -> list[Segment]:
-    return _Segmenter(graph, device).run()
+def segment(graph: ConcreteGraph, device: DeviceModel, lower: Lowering) -> list[Segment]:
+    """`lower` gives the body that stores some nodes and loads others, or raises `Refusal`."""
+    return _Segmenter(graph, device, lower).run()
 
 
 @dataclass
 class _Segmenter:
     graph: ConcreteGraph
     device: DeviceModel
+    lower: Lowering
     segments: list[Segment] = field(default_factory=list)
     buffers: dict[Node, Buffer] = field(default_factory=dict)
     owner: dict[Node, int] = field(default_factory=dict)  # the segment that stores a node
@@ -84,7 +90,7 @@ class _Segmenter:
     def _lower(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
         if not targets:
             return Segment({}, {}, [], Body.over((), (), stores=()))
-        body, facts = lower(self.graph, targets, sources), self.graph.facts
+        body, facts = self.lower(self.graph, targets, sources), self.graph.facts
         if body.trailing:
             _, rows, width = body.extents
             late = (

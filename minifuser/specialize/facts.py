@@ -6,7 +6,7 @@ guard, so what it builds is what it would build for any inputs that pass the sam
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Size, Symbol
@@ -16,6 +16,18 @@ Bindings: TypeAlias = tuple[int, ...]  # the value of every symbol, for one set 
 
 def python(size: Size) -> str:
     return sizes.render(size, repr)
+
+
+class Guards(NamedTuple):
+    source: str
+    constants: tuple[tuple[str, object], ...]  # the objects that it names
+
+    def compile(self) -> Callable[[Any], Bindings | None]:
+        """A function from a signature to its bindings, or to None if it fails a guard."""
+        namespace: dict[str, Any] = dict(self.constants)
+        exec(self.source, namespace)
+        bind: Callable[[Any], Bindings | None] = namespace["bind"]
+        return bind
 
 
 class Facts:
@@ -130,8 +142,7 @@ class Facts:
             self._quotients[dividend, divisor] = result
         return self.resolve(self._quotients[dividend, divisor])
 
-    def compile_guards(self) -> Callable[[Any], Bindings | None]:
-        """A function from a signature to its bindings, or to None if it fails a guard."""
+    def guards(self) -> Guards:
         body = "".join(f"        {statement}\n" for statement in self._statements)
         source = (
             f"def bind(signature):\n    try:\n{body}"
@@ -139,20 +150,20 @@ class Facts:
             "        return None\n"
             f"    return ({self._names()})"
         )
-        namespace: dict[str, Any] = dict(self._constants)
-        exec(source, namespace)
-        bind: Callable[[Any], Bindings | None] = namespace["bind"]
-        return bind
+        return Guards(source, tuple(self._constants.items()))
 
-    def compile_sizes(self, structure: Sequence[Any]) -> Callable[..., Any]:
-        """A function from bindings to the values of `structure`: nested sequences of sizes, as tuples."""
+    def print_sizes(self, structure: Sequence[Any]) -> str:
+        """A lambda from bindings to the values of `structure`: nested sequences of sizes, as tuples."""
 
         def source(item: Any) -> str:
             if isinstance(item, Sequence):
                 return f"({''.join(f'{source(part)}, ' for part in item)})"
             return python(item)
 
-        function: Callable[..., Any] = eval(f"lambda {self._names()}: {source(structure)}")
+        return f"lambda {self._names()}: {source(structure)}"
+
+    def compile_sizes(self, structure: Sequence[Any]) -> Callable[..., Any]:
+        function: Callable[..., Any] = eval(self.print_sizes(structure))
         return function
 
     def _names(self) -> str:

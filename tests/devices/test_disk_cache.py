@@ -123,10 +123,10 @@ def test_without_cupy_import_works_and_the_error_names_the_fix():
 import sys
 sys.modules["cupy"] = sys.modules["transformers"] = None
 import minifuser as mf
-from minifuser.devices.cuda import CudaBackend
+from minifuser.devices.cuda import CudaDevice
 
 try:
-    CudaBackend(0)
+    CudaDevice(0)
 except mf.SetupError as error:
     print(error)
 """)

@@ -79,8 +79,8 @@ class Faulty(Emulator):
         return super().compile(hardware + end + portable, entries)
 
 
-def check_softmax(monkeypatch, schedule, backend):
-    monkeypatch.setattr(executor, "backend_for", lambda _: backend)
+def check_softmax(monkeypatch, schedule, device):
+    monkeypatch.setattr(executor, "open_device", lambda _: device)
     x = randn(5, 328)
     fusion = build(lambda x: mf.softmax(x, 1), [x])
     with mf.emulate():
@@ -92,21 +92,21 @@ def check_softmax(monkeypatch, schedule, backend):
 
 @pytest.mark.parametrize("schedule", [BLOCK, STAGED, CLUSTER, GRID, SPANS], ids=str)
 def test_a_whole_kernel_gives_the_same_bits_in_any_order_of_threads(monkeypatch, schedule):
-    backend, outputs = Emulator(), []
+    device, outputs = Emulator(), []
     for seed in range(4):
-        backend.seed = seed
-        outputs.append(check_softmax(monkeypatch, schedule, backend))
+        device.seed = seed
+        outputs.append(check_softmax(monkeypatch, schedule, device))
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_shows_in_any_order_of_threads(monkeypatch, name):
     fault = FAULTS[name]
-    backend = Faulty(fault)
+    device = Faulty(fault)
     for seed in range(4):
-        backend.seed = seed
+        device.seed = seed
         with pytest.raises((AssertionError, mf.FusionError), match=fault.symptom) as caught:
-            check_softmax(monkeypatch, fault.schedule, backend)
+            check_softmax(monkeypatch, fault.schedule, device)
         assert not isinstance(caught.value, mf.CompileError)
 
 
@@ -122,7 +122,7 @@ few, many = (
     for s in (base.split(lanes=32), base.split(lanes=1024, blocks=Cluster(8)))
 )
 for executor in (few, many):
-    executor._call_for([x])
+    executor._executor.call_for([x])
 few.runFusionWithInputs([x])
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 for spare in (100, 500, 2048):  # MiB, where the stacks alone take 2048

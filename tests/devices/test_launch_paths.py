@@ -37,7 +37,7 @@ def pretend_gpu(monkeypatch, architecture):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
 
 
-class PortableBackend(cuda.CudaBackend):
+class PortableDevice(cuda.CudaDevice):
     """A newer GPU refuses an older one's cubin, but its driver compiles that GPU's PTX."""
 
     def compile(self, source, entries):
@@ -51,8 +51,8 @@ class PortableBackend(cuda.CudaBackend):
 
 
 @pytest.fixture(params=["plain_launch", "sm_80", "no_bindings"])
-def backend(request, monkeypatch):
-    index, kind = torch.cuda.current_device(), cuda.CudaBackend
+def device(request, monkeypatch):
+    index, kind = torch.cuda.current_device(), cuda.CudaDevice
     if request.param == "plain_launch":
         cuda.device_model(index)  # it keeps its clusters
         monkeypatch.setattr(cuda, "_has_bindings", lambda: False)
@@ -64,12 +64,12 @@ def backend(request, monkeypatch):
         major, minor = nvrtc.library()[0].getVersion()
         if cupy.cuda.runtime.driverGetVersion() < 1000 * major + 10 * minor:
             pytest.skip("the driver is too old for this NVRTC's PTX")
-        model, kind = model_for(80, cuda.device_model(index).sms), PortableBackend
+        model, kind = model_for(80, cuda.device_model(index).sms), PortableDevice
         monkeypatch.setattr(cuda, "device_model", lambda _: model)
-    backend = kind(index)
-    assert request.param == "plain_launch" or backend.model.max_cluster == 1
-    monkeypatch.setattr(executor, "backend_for", lambda device: backend)
-    return backend
+    device = kind(index)
+    assert request.param == "plain_launch" or device.model.max_cluster == 1
+    monkeypatch.setattr(executor, "open_device", lambda _: device)
+    return device
 
 
 def to_fp8(x):
@@ -91,15 +91,15 @@ IN_CLUSTERS = ("wide_forward", "wide_backward")  # where a GPU has them
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_results_are_right_and_replay_in_a_graph(backend, name):
+def test_results_are_right_and_replay_in_a_graph(device, name):
     fused, formula, inputs = PROBLEMS[name]()
     inputs = list(map(to_device, inputs))
     runner = mf.FusionExecutorCache(build(fused, inputs))
     outputs = check_run(runner, formula, inputs, largest_term=16)
-    assert backend._modules
+    assert device._modules
     if name in IN_CLUSTERS:
         (schedule, *_) = runner.getMostRecentKernelRuntime()._schedules
-        assert (schedule.cluster > 1) == (backend.model.max_cluster > 1)
+        assert (schedule.cluster > 1) == (device.model.max_cluster > 1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = runner.runFusionWithInputs(inputs)
     graph.replay()

@@ -105,7 +105,9 @@ def test_a_script_keeps_the_overlap_of_inputs(monkeypatch):
         patch.setattr(executors, "Planner", raising(mf.CompileError("planted")))
         executor.runFusionWithInputs([x, x.t()])
     exec(script_of(caught.value), rebuilt := {})
-    assert rebuilt["executor"]._signature(rebuilt["inputs"]) == executor._signature([x, x.t()])
+    assert rebuilt["executor"]._executor.signature(rebuilt["inputs"]) == executor._executor.signature(
+        [x, x.t()]
+    )
 
 
 def test_a_script_that_cannot_be_saved_is_in_the_message(cache, monkeypatch):

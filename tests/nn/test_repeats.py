@@ -42,7 +42,7 @@ def test_shapes_that_take_turns_build_no_signature(name, monkeypatch):
     inputs = [sample(), sample(2, *SHAPE[1:])]
     for x in inputs:
         check_step(ours, theirs, x)
-    monkeypatch.delattr(mf.FusionExecutorCache, "_call_for")
+    monkeypatch.delattr("minifuser.runtime.executor.Executor.call_for")
     for x in inputs:
         check_step(ours, theirs, x)
 

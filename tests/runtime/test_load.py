@@ -50,8 +50,8 @@ def test_many_shapes_leave_memory_flat(monkeypatch, sizes, repeats, limit):
             given = inputs(*shape)
             for _ in range(repeats):
                 executor.runFusionWithInputs(given)
-            assert len(executor._plans) <= executors.MAX_SIGNATURES
-        executor._plans.clear()  # it is bounded, and how full it is would hide a leak elsewhere
+            assert len(executor._executor.calls) <= executors.MAX_SIGNATURES
+        executor._executor.calls.clear()  # it is bounded, and how full it is would hide a leak elsewhere
         gc.collect()
         device = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if DEVICE == "cuda" else ()
         return sys.getallocatedblocks(), resident_bytes(), device
@@ -75,7 +75,10 @@ def test_plans_and_kernels_are_evicted_and_come_back(monkeypatch):
     for x in layouts * 2:
         assert not executor.isCompiled([x])
         check_run(executor, torch_norm, [x])
-        assert max(len(executor._plans), len(executor._programs), executor.countRuntimes()) <= 2
+        assert (
+            max(len(executor._executor.calls), len(executor._executor.programs), executor.countRuntimes())
+            <= 2
+        )
 
 
 def test_the_disk_cache_trims_itself(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import minifuser as mf
-from minifuser.runtime.executor import backend_for
+from minifuser.runtime.executor import open_device
 from minifuser.scheduler.device import H100, TINY
 from tests.support import DEVICE, assert_within_contract, build, check, check_run, randn, to_device
 
@@ -236,15 +236,15 @@ def test_equal_segments_compile_once():
 
 def test_intermediates_are_freed_after_their_last_use(monkeypatch):
     x = to_device(randn(24, 40))
-    backend, made, most_alive = backend_for(x.device), [], []
+    device, made, most_alive = open_device(x.device), [], []
 
-    def tracked(*layout, empty=backend.empty):
+    def tracked(*layout, empty=device.empty):
         tensor = empty(*layout)
         made.append(weakref.ref(tensor))
         most_alive.append(sum(each() is not None and each().nbytes >= x.nbytes for each in made))
         return tensor
 
-    monkeypatch.setattr(backend, "empty", tracked)
+    monkeypatch.setattr(device, "empty", tracked)
     fused, formula = (functools.partial(alternating_softmaxes, module, 10) for module in (mf, torch))
     check(fused, formula, [x])
     assert len(made) >= 10

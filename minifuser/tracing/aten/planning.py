@@ -19,8 +19,8 @@ from minifuser.counters import counts
 from minifuser.errors import FusionError
 from minifuser.ir.fusion import FusionGuard, makeConcreteTensor
 from minifuser.ir.verifier import size_scalars
-from minifuser.runtime.ahead import compile_ahead, plan_ahead
-from minifuser.runtime.executor import FusionExecutorCache
+from minifuser.options import Options
+from minifuser.runtime.executor import Executor, compile_ahead
 from minifuser.specialize.signature import Context, Signature
 from minifuser.tracing.aten import nodes
 from minifuser.tracing.aten.draws import seed_draws
@@ -52,7 +52,7 @@ _BINDINGS: dict[Any, Any] = {
 }
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
-_executors: dict[str, FusionExecutorCache] = {}
+_executors: dict[tuple[str, Options], Executor] = {}
 _sharing = threading.Lock()
 
 
@@ -61,14 +61,14 @@ class Call:
     """A region, ready to run. `anchors` follow its inputs."""
 
     region: Region
-    executor: FusionExecutorCache
+    executor: Executor
     inputs: list[Node]
     anchors: list[torch.Tensor]
     reused: dict[Node, Node]  # the outputs that are written to an input
     signature: Signature | None  # of a call like the traced one; None if that depends on data
 
     def count_segments(self) -> int:
-        return len(plan_ahead(self.executor, self.signature)[0].segments) if self.signature else 0
+        return len(self.executor.program_for(self.signature)[0].segments) if self.signature else 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Call)]
 
 
-def plan_graph(module: GraphModule, on_cpu: bool, strict: bool = False, donated: Sequence[int] = ()) -> Plan:
+def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Sequence[int] = ()) -> Plan:
     """`donated` are the positions of the inputs that may be overwritten."""
     with _disable_current_modes():
         _compute_sizes_from_inputs(module.graph)
@@ -93,7 +93,9 @@ def plan_graph(module: GraphModule, on_cpu: bool, strict: bool = False, donated:
         for update in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
             module.graph.output_node().replace_input_with(update, nodes.first_operand(update))
         fusable, fallbacks = classify(module.graph, on_cpu)
-        if refused := {each.op: each.reason for each in fallbacks.values() if strict and not each.by_design}:
+        if refused := {
+            each.op: each.reason for each in fallbacks.values() if options.strict and not each.by_design
+        }:
             listed = "".join(f"\n  {op}: {reason}" for op, reason in refused.items())
             raise FusionError(f"strict mode is on, and these ops would run in PyTorch:{listed}")
         if any(each.reason == FLEX_ATTENTION for each in fallbacks.values()):
@@ -102,7 +104,7 @@ def plan_graph(module: GraphModule, on_cpu: bool, strict: bool = False, donated:
         steps = plan_steps(module.graph, fusable, fallbacks)
         placeholders = module.graph.find_nodes(op="placeholder")
         reuse = find_reuse(module.graph, steps, {placeholders[position] for position in donated})
-        prepared = [_prepare_with_reuse(x, reuse) if isinstance(x, Region) else x for x in steps]
+        prepared = [_prepare_with_reuse(x, reuse, options) if isinstance(x, Region) else x for x in steps]
         return Plan(prepared, list(fallbacks.values()))
 
 
@@ -135,28 +137,26 @@ def _may_fuse(node: Node) -> bool:
     )
 
 
-def _prepare_with_reuse(region: Region, reuse: dict[Node, Node]) -> Call:
+def _prepare_with_reuse(region: Region, reuse: dict[Node, Node], options: Options) -> Call:
     """A write in place that some read might see takes another kernel, and then it saves nothing."""
-    plain = _prepare(region, {})
+    plain = _prepare(region, {}, options)
     if plain.signature and (reused := {node: reuse[node] for node in region.outputs if node in reuse}):
-        in_place = _prepare(region, reused)
+        in_place = _prepare(region, reused, options)
         if in_place.count_segments() <= plain.count_segments():
             return in_place
     return plain
 
 
-def _prepare(region: Region, reused: dict[Node, Node]) -> Call:
+def _prepare(region: Region, reused: dict[Node, Node], options: Options) -> Call:
     fusion, inputs = translate(region.nodes, region.outputs, region.rounded, reused)
     anchors = []
     if not any(x.device == region.device for node in inputs for x in results(node)):
         anchors.append(torch.empty(0, dtype=torch.uint8, device=region.device))  # says where to run
         with FusionGuard(fusion):
             fusion.addInput(makeConcreteTensor([0], torch.uint8))
-    key = str(fusion)  # repeated layers print alike, and so are planned once
+    key = str(fusion), options  # repeated layers print alike, and so are planned once
     with _sharing:
-        executor = _executors.get(key) or remember(
-            _executors, key, FusionExecutorCache(fusion), MAX_EXECUTORS
-        )
+        executor = _executors.get(key) or remember(_executors, key, Executor(fusion, options), MAX_EXECUTORS)
     entries = tuple(map(describe_traced, [*map(traced, inputs), *anchors]))
     is_known = all(entries[position][1] is not None for position in size_scalars(fusion))
     signature = (entries, Context(region.device, frozenset())) if is_known else None
@@ -209,7 +209,7 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
 
 
 def _runner(call: Call) -> Callable[[list[Any]], list[torch.Tensor]]:
-    run, anchors = call.executor.runFusionWithInputs, call.anchors
+    run, anchors = call.executor.run, call.anchors
     return (lambda inputs: run([*inputs, *anchors])) if anchors else run
 
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,7 +10,8 @@ from typing import Any
 import torch
 
 from minifuser.devices.emulator import is_emulating
-from minifuser.errors import FusionError, InputError
+from minifuser.errors import InputError
+from minifuser.options import OptionsLike, default, resolve
 
 _REGISTRY = "torch._dynamo.backends.registry"
 
@@ -20,13 +20,13 @@ def backend(
     module: torch.fx.GraphModule,
     example_inputs: Sequence[Any],
     *,
-    options: Mapping[str, Any] | None = None,
+    options: OptionsLike = None,
     mode: str | None = None,
     name: str | None = None,  # newer versions of torch.compile pass theirs on
 ) -> Callable[..., Any]:
-    """For `torch.compile(model, backend=mf.backend)`. With `options={"strict": True}`, an op that would run
-    in PyTorch is an error, unless it is left there by design."""
+    """For `torch.compile(model, backend=mf.backend)`. The keys of `options` are the fields of `Options`."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._guards import TracingContext
 
     from minifuser.tracing.aten.absent_gradients import Backward, passing_absent_gradients
     from minifuser.tracing.aten.aot import aot_options, donated_inputs, tracing_aten
@@ -39,28 +39,43 @@ def backend(
             f"mode: minifuser has no mode {mode!r}. For CUDA graphs, capture the compiled function with "
             "torch.cuda.graph or torch.cuda.make_graphed_callables."
         )
-    if unknown := sorted(set(options or ()) - {"strict"}):
-        raise InputError(f"options: expected only 'strict', got {', '.join(map(repr, unknown))}")
-    strict, on_cpu = bool(options and options["strict"]), is_emulating()
-
-    guard_equal_numbers()
+    if isinstance(options, Mapping) and "strict" in options:
+        options = {**options, "strict": bool(options["strict"])}
+    resolved, on_cpu = resolve(options), is_emulating()
+    has_guards = TracingContext.try_get() is not None  # not for a graph that is passed in by hand
+    if has_guards:
+        guard_equal_numbers()
+        _guard_options(options)
     if streams.uses_streams(module):
-        if strict:
-            raise FusionError(f"strict mode is on, and every op would run in PyTorch: {streams.REASON}")
-        warnings.warn(f"minifuser leaves a graph to PyTorch: {streams.REASON}", stacklevel=1)
-        return streams.run_on_streams(module)
+        return streams.run_on_streams(module, resolved)
 
     def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
         donated = donated_inputs() if kind == "backward" else ()
 
         def runner(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-            return generate(graph, plan_graph(graph, on_cpu, strict, donated))
+            return generate(graph, plan_graph(graph, on_cpu, resolved, donated))
 
         return Backward(graph, runner) if kind == "backward" else runner(graph)
 
     with tracing_aten(), passing_absent_gradients():
         compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
-    return guard_memory(compiled, module, example_inputs)
+    return guard_memory(compiled, module, example_inputs) if has_guards else compiled
+
+
+def _guard_options(given: OptionsLike) -> None:
+    """A function is compiled again once `configure` has changed its options."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    then, resolved = default.options, resolve(given)
+
+    def holds(_frame: Any) -> bool:
+        return default.options is then or resolve(given) == resolved
+
+    def add(builder: Any, _guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, [f"the options are {resolved}"], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
 
 
 def _register() -> None:

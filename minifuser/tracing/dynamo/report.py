@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from minifuser.diagnostics.explanation import Explanation, explain_program
-from minifuser.runtime.ahead import plan_ahead
+from minifuser.diagnostics.explanation import Explanation
+from minifuser.options import default
 
 if TYPE_CHECKING:
     from minifuser.tracing.aten.fallbacks import Fallback
@@ -30,7 +30,7 @@ class FusedGroup:
     def kernels(self) -> Explanation | None:
         """As `FusionExecutorCache.explain` gives them; None if they depend on data."""
         call = self._call
-        return explain_program(*plan_ahead(call.executor, call.signature)) if call.signature else None
+        return call.executor.explain(call.signature) if call.signature else None
 
     def __str__(self) -> str:
         return ", ".join(_tally(op.removeprefix("aten.") for op in self.ops))
@@ -89,7 +89,7 @@ def explain(function_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any
     graphs: list[GraphReport] = []
 
     def record(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-        plan = plan_graph(graph, on_cpu=True)
+        plan = plan_graph(graph, on_cpu=True, options=replace(default.options, strict=False))
         groups = [FusedGroup(nodes.computing_ops(call.region.nodes), call) for call in plan.calls]
         graphs.append(GraphReport(kind, tuple(groups), tuple(plan.fallbacks)))
 

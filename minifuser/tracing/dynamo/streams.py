@@ -4,6 +4,7 @@ AOTAutograd moves every update of an input to the end of the graph, past the eve
 leaves it to the backend to put each op on its stream.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,6 +12,8 @@ from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import GraphModule, Interpreter, Node
 
 from minifuser.counters import counts
+from minifuser.errors import FusionError
+from minifuser.options import Options
 
 REASON = "the graph switches streams or uses events"
 _EVENT_METHODS = {"streams.record_event": "record", "streams.wait_event": "wait"}
@@ -26,7 +29,11 @@ def uses_streams(module: GraphModule) -> bool:
     return any(_stream_index(x) is not None or str(x.target).startswith("streams.") for x in nodes)
 
 
-def run_on_streams(module: GraphModule) -> Callable[..., Any]:
+def run_on_streams(module: GraphModule, options: Options) -> Callable[..., Any]:
+    if options.strict:
+        raise FusionError(f"strict mode is on, and every op would run in PyTorch: {REASON}")
+    warnings.warn(f"minifuser leaves a graph to PyTorch: {REASON}", stacklevel=1)
+
     def run(*inputs: Any) -> Any:
         counts.fallbacks += 1
         # Memory that is freed early may be reused on one stream while another still reads it.

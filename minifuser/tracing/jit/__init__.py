@@ -8,7 +8,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
@@ -18,7 +18,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
-from minifuser.errors import InputError
+from minifuser.errors import FusionError, InputError
+from minifuser.options import Options, OptionsLike, default, resolve
 from minifuser.runtime.inputs import PLAIN_TENSORS
 
 if TYPE_CHECKING:
@@ -32,27 +33,44 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _tracing = threading.RLock()  # so that threads with the same call wait for one trace
 
 
-def jit(function_or_module: _Function) -> _Function:
+@overload
+def jit(function_or_module: _Function, *, options: OptionsLike = None) -> _Function: ...
+@overload
+def jit(*, options: OptionsLike) -> Callable[[_Function], _Function]: ...
+def jit(function_or_module: Any = None, *, options: OptionsLike = None) -> Any:
     """A fused version of a function, or of a module whose state the result shares.
 
     Whatever a trace read is checked at each call, and a change gives a new trace. What a trace cannot repeat
-    runs in PyTorch, with one warning.
+    runs in PyTorch, with one warning. Without `options`, it follows the process's default.
     """
+    fixed = None if options is None else resolve(options)
+    if function_or_module is None and fixed:
+        return functools.partial(jit, options=fixed)
     if isinstance(function_or_module, Module):
-        return cast(_Function, JitModule(function_or_module))
+        return JitModule(function_or_module, fixed)
     if not callable(function_or_module):
         raise InputError(f"jit: expected a function or a module, got {type(function_or_module).__name__}")
-    return cast(_Function, JitFunction(function_or_module))
+    return JitFunction(function_or_module, fixed)
 
 
 class JitFunction:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._fixed_options = function, options
+        self._start_over()
+
+    def _start_over(self) -> None:
         self._tracer: Tracer | None = None
         self._traces: tuple[Trace, ...] = ()  # the last used first
         self._made = 0
         self._untraced: Callable[..., Any] | None = None  # runs the calls that have no trace, once one fails
+        self._options = self._fixed_options or default.options
+
+    def _follow_default(self) -> None:
+        with _tracing:
+            if self._options != default.options:
+                self._start_over()
+            self._options = default.options
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._function
@@ -65,6 +83,8 @@ class JitFunction:
             or _is_tracing()
         ):
             return function(*args, **kwargs)
+        if self._options is not default.options and self._fixed_options is None:
+            self._follow_default()
         call, traces = {"function": function, "args": args, "kwargs": kwargs}, self._traces
         for trace in traces:
             if trace.accepts(call):
@@ -82,6 +102,7 @@ class JitFunction:
         from minifuser.tracing.jit.traces import Untraceable, run_in_pieces
 
         if not all(map(_is_plain, tree_leaves((call["args"], call["kwargs"])))):
+            self._refuse_if_strict("an argument is a tensor subclass, or is sparse or nested")
             return _run_in_pytorch(**call)
         if self._untraced:
             return self._untraced(**call)
@@ -92,12 +113,18 @@ class JitFunction:
             cause, has_pieces = str(error), error.has_pieces
         else:
             return run()
+        self._refuse_if_strict(cause)
         if has_pieces:
-            self._stop_tracing(run_in_pieces, f"in pieces, with PyTorch between them: {cause}")
-            return run_in_pieces(**call)
+            in_pieces = functools.partial(run_in_pieces, self._options)
+            self._stop_tracing(in_pieces, f"in pieces, with PyTorch between them: {cause}")
+            return in_pieces(**call)
         result = _run_in_pytorch(**call)  # an error of the user's comes out here, and changes nothing
         self._stop_tracing(_run_in_pytorch, f"unfused: {cause}")
         return result
+
+    def _refuse_if_strict(self, cause: str) -> None:
+        if self._options.strict:
+            raise FusionError(f"strict mode is on, and jit cannot trace this call whole: {cause}")
 
     def _trace(self, call: dict[str, Any]) -> Callable[[], Any]:
         from minifuser.tracing.jit.traces import Tracer
@@ -105,7 +132,7 @@ class JitFunction:
         for trace in self._traces:  # another thread may have made it
             if trace.accepts(call):
                 return functools.partial(trace.run, **call)
-        self._tracer = self._tracer or Tracer()
+        self._tracer = self._tracer or Tracer(self._options)
         trace, run = self._tracer.trace(call)
         self._put_first(trace)
         self._made += 1
@@ -131,7 +158,7 @@ class JitFunction:
         name = getattr(self, "__qualname__", "")
         if getattr(inspect.getmodule(self._function), name, None) is self:
             return name
-        return JitFunction, (self._function,)
+        return JitFunction, (self._function, self._fixed_options)
 
 
 def _is_plain(x: Any) -> bool:
@@ -152,15 +179,15 @@ class JitModule(Module):
     _original: Module
     _traced: JitFunction
 
-    def __new__(cls, module: Module) -> JitModule:
+    def __new__(cls, module: Module, options: Options | None = None) -> JitModule:
         original = module._original if isinstance(module, JitModule) else module
         return super().__new__(cls if type(original).__call__ is Module.__call__ else _JitCall)
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, options: Options | None = None) -> None:
         module = module._original if isinstance(module, JitModule) else module
         object.__setattr__(self, "__dict__", module.__dict__)
         object.__setattr__(self, "_original", module)
-        object.__setattr__(self, "_traced", JitFunction(module.forward))
+        object.__setattr__(self, "_traced", JitFunction(module.forward, options))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -171,7 +198,7 @@ class JitModule(Module):
         return getattr(object.__getattribute__(self, "_original"), name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return JitModule, (self._original,)
+        return JitModule, (self._original, self._traced._fixed_options)
 
     def __repr__(self) -> str:
         return f"jit({self._original!r})"
@@ -183,9 +210,9 @@ class _JitCall(JitModule):
     __slots__ = ("_traced_call",)
     _traced_call: JitFunction
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
-        object.__setattr__(self, "_traced_call", JitFunction(self._original.__call__))
+    def __init__(self, module: Module, options: Options | None = None) -> None:
+        super().__init__(module, options)
+        object.__setattr__(self, "_traced_call", JitFunction(self._original.__call__, options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

@@ -5,7 +5,6 @@ it: those that return views of their inputs, or write to an input that has a his
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -23,6 +22,7 @@ from torch.fx import GraphModule, Node
 
 from minifuser.devices.emulator import is_emulating
 from minifuser.errors import FusionError
+from minifuser.options import Options
 from minifuser.runtime.lean_autograd import lean_apply
 from minifuser.tracing.aten.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
 from minifuser.tracing.aten.aot import aot_options, tracing_aten
@@ -33,13 +33,12 @@ from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory, h
 from minifuser.tracing.jit.replay import Replay
 
 
-def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """The Dynamo backend of `jit`."""
     guard_equal_numbers()
     if streams.uses_streams(module):
-        warnings.warn(f"jit leaves a graph to PyTorch: {streams.REASON}", stacklevel=1)
-        return streams.run_on_streams(module)
-    graphs = _Graphs(is_emulating())
+        return streams.run_on_streams(module, options)
+    graphs = _Graphs(is_emulating(), options)
     with (
         tracing_aten(),
         passing_absent_gradients(),
@@ -76,8 +75,8 @@ def _stand_in(x: Tensor) -> Tensor:
 class _Graphs:
     """What AOTAutograd has made of one of Dynamo's graphs, by "inference", "forward" and "backward"."""
 
-    def __init__(self, on_cpu: bool) -> None:
-        self.on_cpu = on_cpu
+    def __init__(self, on_cpu: bool, options: Options) -> None:
+        self.on_cpu, self.options = on_cpu, options
         self.modules: dict[str, GraphModule] = {}
         self.plans: dict[str, Plan] = {}
         self.runners: dict[str, Any] = {}
@@ -101,7 +100,7 @@ class _Graphs:
         return unbatched
 
     def _runner(self, kind: str, module: GraphModule) -> Runner:
-        plan = plan_graph(module, self.on_cpu)
+        plan = plan_graph(module, self.on_cpu, self.options)
         self.modules.setdefault(kind, module)
         self.plans.setdefault(kind, plan)
         run = generate(module, plan)

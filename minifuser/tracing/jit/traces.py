@@ -6,6 +6,7 @@ A trace is called directly, without Dynamo's frame hook or its cache, which is f
 import builtins
 import collections
 import contextlib
+import functools
 import textwrap
 import types
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
 from minifuser.errors import FusionError, GraphError
+from minifuser.options import Options
 from minifuser.tracing.jit.autograd import compile_graph
 from minifuser.tracing.jit.python import Attempt, Reader
 
@@ -111,8 +113,8 @@ class Trace:
 class Tracer:
     """Makes the traces of one function, and remembers what has varied."""
 
-    def __init__(self) -> None:
-        self._reader = Reader()
+    def __init__(self, options: Options) -> None:
+        self._options, self._reader = options, Reader()
         self._integers: Any = collections.defaultdict(pgo.CodeState)
         self._sizes: dict[tuple[str, int], tuple[Any, ...]] = {}
         self._outdated: tuple[Trace, str] | None = None  # the last trace, if its own run made a guard fail
@@ -162,7 +164,7 @@ class Tracer:
         def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             _refuse_data_dependence(module)
             self._reader.check_deferred_calls()
-            return compile_graph(module, inputs)
+            return compile_graph(self._options, module, inputs)
 
         with (
             _tracing(self._reader),
@@ -255,10 +257,13 @@ class _Pieces:
     """Dynamo's frame hook, for calls with graph breaks. Their traces live with the code of each function that
     they enter, as torch.compile's do."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+            return compile_graph(options, module, inputs)
+
         # Dynamo finds a frame's traces by this attribute of its hook.
         self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(
-            convert_frame.convert_frame(compile_graph, Hooks()), Hooks()
+            convert_frame.convert_frame(backend, Hooks()), Hooks()
         )
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
@@ -274,11 +279,13 @@ class _Pieces:
                 return ConvertFrameReturn(apply_to_code=not isinstance(error, exc.TorchRuntimeError))
 
 
-_pieces: Any = _Pieces()
+_pieces: Callable[[Options], Any] = functools.cache(_Pieces)
 
 
-def run_in_pieces(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    prior = set_eval_frame(_pieces)
+def run_in_pieces(
+    options: Options, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    prior = set_eval_frame(_pieces(options))
     try:
         return function(*args, **kwargs)
     finally:

@@ -262,9 +262,9 @@ def _check_linear(outcome):
 
 def _evaluate_instead(executor, inputs):
     """Stands in for the kernels. Updates go through `copy_`, which rounds and counts a version."""
-    executor._rules.check(inputs)
+    executor.rules.check(inputs)
     with torch.no_grad():
-        pairs = zip(evaluate(executor._fusion, inputs), executor._fusion.outputs, strict=True)
+        pairs = zip(evaluate(executor.fusion, inputs), executor.fusion.outputs, strict=True)
         return [torch.empty_permuted(x.shape, each.dim_order, dtype=x.dtype).copy_(x) for x, each in pairs]
 
 
@@ -279,7 +279,7 @@ def _configured(settings):
         if DEVICE == "cpu":
             enter(mf.emulate())
         if DEVICE == "cpu" and not settings.emulated:
-            enter(mock.patch.object(mf.FusionExecutorCache, "runFusionWithInputs", _evaluate_instead))
+            enter(mock.patch("minifuser.runtime.executor.Executor.run", _evaluate_instead))
             enter(mock.patch("minifuser.tracing.aten.planning.compile_ahead", lambda calls: None))
         yield
 

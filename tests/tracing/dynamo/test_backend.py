@@ -405,3 +405,11 @@ def test_cuda_graph_of_a_training_step():
     assert not torch.equal(first, output)
     torch.testing.assert_close(gradient, 2.0 * (output != 0).sum(0))
     assert model[1].num_batches_tracked == 3
+
+
+def test_a_graph_that_is_passed_in_by_hand():
+    def function(x):
+        return (x.sin() * 2,)
+
+    x = values(4, 8, grad=True)
+    check_compiled(mf.backend(torch.fx.symbolic_trace(function), [x]), function, [x])

@@ -103,13 +103,18 @@ def _resized_back(x: Tensor, _size: object, shape: Sequence[int], *_: object) ->
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
 
 
+def _reshaped(new: Tensor, shape: Sequence[int]) -> Any:
+    """Autograd takes this for no view. It would refuse some writes to a result that is one."""
+    return aten._unsafe_view.default(new, shape)
+
+
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """This has eager's strides, and a kernel reads only the piece that an element comes from."""
     shape = tensors[0].shape
     dim %= len(shape) + 1
     if dim == len(shape):
         return NotImplemented
-    return torch.cat(list(tensors), dim).view(*shape[:dim], len(tensors), *shape[dim:])
+    return _reshaped(torch.cat(list(tensors), dim), [*shape[:dim], len(tensors), *shape[dim:]])
 
 
 def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:
@@ -155,7 +160,7 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
         return NotImplemented
     x = x.to(dtype or x.dtype)
     product = _Product.apply(x.flatten() if dim is None else x, dim or 0)  # type: ignore[no-untyped-call]
-    return product if keepdim else product.squeeze(dim or 0)
+    return product if keepdim else _reshaped(product, product.squeeze(dim or 0).shape)
 
 
 @torch.library.custom_op("minifuser::cumprod_backward", mutates_args=())

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from minifuser.tracing.aten.edits import insert, insert_traced
-from minifuser.tracing.aten.nodes import aten, first_operand, static, traced
+from minifuser.tracing.aten.nodes import NUMBERS, aten, first_operand, static, traced
 
 _VIEWS = {
     auto_functionalize.AliasViewInfo: aten.alias.default,
@@ -62,6 +62,16 @@ def call_directly(wrapper: Node, targets: Sequence[Node]) -> Node:
 def _count_from_base(view: Node) -> None:
     """Dynamo does not guard offsets, and a layer's cache is often a slice of the model's."""
     base, offset = first_operand(view), view.args[3]
-    if isinstance(offset, int) and (traced_start := static(traced(base).storage_offset())) is not None:
-        start = insert_traced(view, traced_start, aten.sym_storage_offset.default, base)
-        view.update_arg(3, insert_traced(view, offset, operator.add, start, offset - traced_start))
+    traced_start = static(traced(base).storage_offset())
+    if traced_start is None or _is_measured(offset):
+        return
+    start = insert_traced(view, traced_start, aten.sym_storage_offset.default, base)
+    shift = insert_traced(view, 0, operator.sub, start, traced_start)
+    view.update_arg(3, insert(view, operator.add, offset, shift))
+
+
+def _is_measured(offset: Any) -> bool:
+    """Whether the graph reads it from a tensor at each call."""
+    if not isinstance(offset, Node) or not isinstance(traced(offset), NUMBERS):
+        return False
+    return offset.target is aten.sym_storage_offset.default or any(map(_is_measured, offset.all_input_nodes))

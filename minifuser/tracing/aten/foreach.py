@@ -7,6 +7,7 @@ the whole chain fused into it, takes fewer launches and far fewer bytes.
 """
 
 import operator
+import re
 from typing import Any
 
 import torch
@@ -29,9 +30,16 @@ def restore_lerps(graph: Graph) -> None:
         difference = _list_op(step, aten._foreach_sub.List)
         if difference is None or difference.args[1] != node.args[0] or not isinstance(weight, float):
             continue
-        if all(x.is_floating_point() for x in results(node)) and not _launches_for_each_tensor(difference):
+        is_floating = all(x.is_floating_point() for x in results(difference))
+        if is_floating and _was_lerp(difference) and not _launches_for_each_tensor(difference):
             node.target, node.args = aten._foreach_lerp.Scalar, (node.args[0], difference.args[0], weight)
             erase_unused(node.graph)
+
+
+def _was_lerp(node: Node) -> bool:
+    """The same arithmetic from a user stays, as it differs at infinities. Only the line of source tells."""
+    line = (node.stack_trace or "").rpartition('File "')[2].partition("\n")[2]
+    return set(re.findall(r"\b_foreach_\w+", line)) == {"_foreach_lerp_"}
 
 
 def _scaled_list(node: Node) -> tuple[Any, Any]:

@@ -30,6 +30,7 @@ from minifuser.tracing.aten.nodes import (
     is_builtin,
     is_view,
     op_name,
+    reading,
     reads_elements,
     results,
     same_elements,
@@ -163,12 +164,11 @@ class _Rewriter:
         return found
 
     def _is_same_tensor(self, node: Node, within: Node, layout: Tensor) -> bool:
-        same_memory = self._memory(node) is self._memory(within)
-        return same_memory and traced(node).dtype == layout.dtype and same_elements(traced(node), layout)
+        return self._memory(node) is self._memory(within) and same_elements(traced(node), layout)
 
     def _first_like(self, view: Node) -> Node:
         fake = traced(view)
-        layout = str((fake.shape, fake.stride(), fake.storage_offset(), fake.dtype))
+        layout = str((fake.shape, fake.stride(), fake.storage_offset(), reading(fake)))
         first = self.views.setdefault((self._memory(view), layout), view)
         if first is not view:
             self.repeats.setdefault(first, []).append(view)
@@ -272,11 +272,11 @@ class _Rewriter:
             if not is_view(target):
                 return False
             target = first_operand(target)
-        return bool(traced(target).dtype == window.dtype)
+        return True
 
     def _can_take_layout(self, new: Node, target: Node) -> bool:
         old, fresh = traced(target), traced(new)
-        if (old.dtype, str(old.shape)) != (fresh.dtype, str(fresh.shape)):
+        if (reading(old), str(old.shape)) != (reading(fresh), str(fresh.shape)):
             return False
         if same_elements(old, fresh) and byte_count(target) == byte_count(self._memory(target)):
             return True

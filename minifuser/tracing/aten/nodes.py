@@ -152,10 +152,17 @@ def moving_dims(tensor: torch.Tensor) -> list[str]:
     return [f"{size}, {stride}" for size, stride in pairs if static(size) != 1]
 
 
+def reading(tensor: torch.Tensor) -> tuple[torch.dtype, bool, bool]:
+    """How it turns bytes into values. `conj()` and the `imag` of that are views that only set a bit."""
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
 def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether they have the same sizes, strides and offset."""
+    """Whether they would read the same values from one memory."""
+    if a.ndim != b.ndim or reading(a) != reading(b):
+        return False
     ours, theirs = ((*x.shape, *x.stride(), x.storage_offset()) for x in (a, b))
-    return a.ndim == b.ndim and all(statically_known_true(x == y) for x, y in zip(ours, theirs, strict=True))
+    return all(statically_known_true(x == y) for x, y in zip(ours, theirs, strict=True))
 
 
 def misplaced_dims(tensor: torch.Tensor) -> list[int]:

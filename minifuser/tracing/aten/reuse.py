@@ -14,6 +14,7 @@ from minifuser.tracing.aten.nodes import (
     is_builtin,
     is_dense,
     misplaced_dims,
+    reading,
     results,
     same_elements,
     static,
@@ -87,7 +88,7 @@ def _memories(graph: Graph) -> dict[Node, Hashable]:
 
 
 def _fits(result: torch.Tensor, target: torch.Tensor) -> bool:
-    if (result.dtype, result.device) != (target.dtype, target.device) or not is_dense(target):
+    if (reading(result), result.device) != (reading(target), target.device) or not is_dense(target):
         return False
     if same_elements(result, target):
         return True

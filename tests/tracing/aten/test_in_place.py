@@ -118,6 +118,39 @@ def test_one_trace_serves_each_layer_of_a_cache():
         torch.testing.assert_close([found, ours], [expected, theirs])
 
 
+@pytest.mark.parametrize("trace", [lenient, mf.jit])
+@pytest.mark.parametrize("part", [lambda x: x[1], lambda x: x[:, 1]], ids=["row", "column"])
+def test_a_custom_op_writes_inside_its_layer_at_any_size(trace, part):
+    def function(layer, at):
+        store(part(layer), at, torch.ones(1, device=DEVICE))
+
+    compiled, at = trace(function), torch.tensor([1], device=DEVICE)
+    for layer, size in [(0, 3), (0, 4), (1, 4), (2, 5), (1, 3)]:
+        ours, theirs = torch.zeros(2, 3, 2, size, 6, device=DEVICE)
+        compiled(ours[layer], at), function(theirs[layer], at)
+        torch.testing.assert_close(ours, theirs)
+
+
+def a_conjugate_is_read_before_the_write(z):
+    products = (z[1:].conj() * z[:-1]).real
+    z[1:] = 3j
+    return products
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: assign(z, 0, z[0].conj() * 2),
+        lambda z: (assign(z, 0, 1j), assign(z, 0, z[0].conj())),
+        lambda z: (assign(z, 0, 1j), z.copy_(z.conj())),
+        lambda z: assign(z.imag, 0, z.conj().imag[0] * 2),
+        a_conjugate_is_read_before_the_write,
+    ],
+)
+def test_a_conjugate_is_not_the_tensor_that_it_views(function):
+    check_with_inputs(lenient(function), function, [torch.complex(values(3, 2), values(3, 2, seed=1))])
+
+
 def test_ops_that_do_not_fuse_update_in_place_too():
     def function(x, z):
         z[:, 1:3].mul_(2j)
@@ -233,6 +266,28 @@ def test_a_moving_average_is_one_list_op():
     with counted() as growth:
         check_with_inputs(strict(function), function, inputs)
     assert (growth.launches, growth.fallbacks) == (0, 1)
+
+
+@pytest.mark.parametrize("start", [[1, 2], [float("inf"), 2.0]])
+def test_list_arithmetic_that_resembles_a_moving_average_stays(start):
+    def function(a, b):
+        return torch._foreach_add([a], torch._foreach_mul(torch._foreach_sub([b], [a]), 0.9))
+
+    a = torch.tensor(start, device=DEVICE)
+    b = torch.full_like(a, 5)
+    torch.testing.assert_close(lenient(function)(a, b), function(a, b), equal_nan=True)
+
+
+@tracers
+@pytest.mark.parametrize(
+    ("function", "grad"), [(lambda x: torch.stack([x, x * 2]), False), (lambda x: x.prod(0), True)]
+)
+def test_a_result_that_is_no_view_in_eager_can_be_updated(trace, function, grad):
+    x, weight = values(3, 2, grad=grad), values(2, seed=1, grad=True)
+    result = trace(function)(x)
+    assert not result._is_view()
+    result += weight
+    torch.testing.assert_close(result, function(x) + weight)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import random
+import re
 import sys
 import types
 import warnings
@@ -18,6 +19,7 @@ import numpy
 import torch
 from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import builder, functions, misc
@@ -26,17 +28,19 @@ from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from minifuser.runtime.inputs import PLAIN_TENSORS
+from minifuser.tracing.jit.numpy_scalars import SCALARS, NumpyScalars
 from minifuser.tracing.jit.state_guards import ObjectGuards
 
 _T = TypeVar("_T")
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _MESSAGES = (print, warnings.warn, *(getattr(logging, name) for name in _LEVELS))
-_NUMPY_SCALARS = (numpy.floating, numpy.integer, numpy.bool_)
+_CHECKS_VALUES = re.compile("linalg_(?!.*norm)|cholesky|inverse|multinomial")  # and raises for bad ones
 
 _stock_wrap = builder.VariableBuilder._wrap
 _stock_class_attribute = misc.AutogradFunctionVariable.var_getattr
 _stock_global = InliningInstructionTranslator.get_globals_source_and_value
+_stock_record = SubgraphTracer.create_proxy
 _stock_format = misc.StringFormatVariable.create
 _stock_call_numpy = misc.NumpyVariable.call_function
 _stock_call_wrapper = functions.WrapperUserFunctionVariable.call_function
@@ -58,6 +62,7 @@ class Attempt:
     logs: dict[str, Sized] = field(default_factory=dict)
     shown: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # in messages, each with its version
     objects: ObjectGuards = field(default_factory=ObjectGuards)
+    scalars: NumpyScalars = field(default_factory=NumpyScalars)
     scopes: dict[int, tuple[Any, GlobalSource]] = field(default_factory=dict)
     has_arrays: bool = False
     cached_call: Callable[[], Any] | None = None  # it ended the pass, and must be made before the next
@@ -77,12 +82,14 @@ class Reader:
         self._last = Attempt()
         patches = [
             *self._last.objects.patches(),
+            *self._last.scalars.patches(),
+            (SubgraphTracer, "create_proxy", _record),
             (builder.VariableBuilder, "_wrap", lambda *args: self._wrap(*args)),
             (builder, "is_int_specialization_case", lambda *_: False),  # any counter may become symbolic
             (misc.NumpyVariable, "call_function", lambda *args: self._call_numpy(*args)),
             (functions.WrapperUserFunctionVariable, "call_function", lambda *args: self._call_wrapper(*args)),
             (misc.AutogradFunctionVariable, "var_getattr", _class_attribute),
-            (misc.StringFormatVariable, "create", classmethod(_format)),
+            (misc.StringFormatVariable, "create", self._format),
             (
                 InliningInstructionTranslator,
                 "get_globals_source_and_value",
@@ -137,9 +144,10 @@ class Reader:
             return misc.DelayGraphBreakVariable(source=source, msg="a draw outside PyTorch")
         if isinstance(value, random.Random):
             _end_graph("A generator of Python's random numbers")
-        if isinstance(value, _NUMPY_SCALARS):  # Dynamo would make a tensor of it
-            install_guard(source.make_guard(_guard_numpy_scalar))
-            return ConstantVariable(value.item(), source=source)
+        if value is torch.use_deterministic_algorithms:  # AOTAutograd would drop it
+            return misc.DelayGraphBreakVariable(source=source, msg="a switch of deterministic algorithms")
+        if isinstance(value, SCALARS):
+            return self._last.scalars.read(value, source)
         if not self._in_pieces and any(value is each for each in _MESSAGES):
             wrapper.install_guards(GuardBuilder.ID_MATCH)
             return _Message(self, source=source)
@@ -176,9 +184,9 @@ class Reader:
     def _call_numpy(self, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """`np.sqrt(width)` is a number, where Dynamo would compute a tensor at each call."""
         if function.value in misc.get_np_to_tnp_map() and args and not kwargs and all(map(_is_numbers, args)):
-            found = function.value(*map(_constant, args))
-            if isinstance(found, _NUMPY_SCALARS):
-                return ConstantVariable.create(found.item())
+            scalars = self._last.scalars
+            if (found := scalars.result(tx, function.value(*map(scalars.value, args)))) is not None:
+                return found
         self._last.has_arrays = True
         return _stock_call_numpy(function, tx, args, kwargs)
 
@@ -190,8 +198,7 @@ class Reader:
     def defer_message(self, tx: Any, owner: Any, method: str, args: Any, kwargs: Any) -> Any:
         def check(x: Any) -> None:
             if isinstance(x, TensorVariable):
-                fake = x.as_proxy().node.meta["example_value"]
-                self._last.shown.append((fake, fake._version))
+                self._note_shown(x)
             elif isinstance(x, misc.StringFormatVariable | variables.TupleVariable):
                 parts: Any = x
                 for part in getattr(x, "items", None) or [*parts.sym_args, *parts.sym_kwargs.values()]:
@@ -202,6 +209,26 @@ class Reader:
         for x in args:
             check(x)
         return _defer(tx, owner, method, args, kwargs)
+
+    def _format(self, text: str, args: Any, kwargs: Any) -> Any:
+        """Dynamo formats a string once the graph has run."""
+        parts = [*args, *kwargs.values()]
+        if any(isinstance(x, _Log) for x in parts):
+            _end_graph("A read of a list that grows")
+        if all(x.is_python_constant() for x in parts):
+            value = self._last.scalars.value
+            return ConstantVariable.create(
+                text.format(*map(value, args), **{k: value(x) for k, x in kwargs.items()})
+            )
+        VariableTracker.visit(self._note_shown, parts)
+        return _stock_format(text, args, kwargs)
+
+    def _note_shown(self, x: Any) -> None:
+        if isinstance(x, TensorVariable):
+            if self._in_pieces:
+                _end_graph("A message that shows a tensor")
+            fake = x.as_proxy().node.meta["example_value"]
+            self._last.shown.append((fake, fake._version))
 
     def check_deferred_calls(self) -> None:
         if any(fake._version != version for fake, version in self._last.shown):
@@ -243,11 +270,38 @@ def _class_attribute(function: Any, tx: Any, name: str) -> Any:
     return _stock_class_attribute(function, tx, name)
 
 
-def _format(_kind: Any, text: str, args: Any, kwargs: Any) -> Any:
-    """Dynamo formats a string once the graph has run."""
-    if any(isinstance(x, _Log) for x in (*args, *kwargs.values())):
-        _end_graph("A read of a list that grows")
-    return _stock_format(text, args, kwargs)
+def _record(tracer: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    """Keeps out of the graph the ops that would act otherwise there."""
+    name = getattr(target, "__name__", str(target)) if kind.startswith("call") else ""
+    if _CHECKS_VALUES.match(name) and _is_in_try(tracer.output_graph.current_tx):
+        _end_graph(f"A call of {name} in a try block")
+    if name.startswith("_foreach_") and name.endswith("_") and _reads_earlier_writes(args):
+        _end_graph(f"A call of {name} that reads a tensor that it has written")
+    return _stock_record(tracer, kind, target, args, *rest, **options)
+
+
+def _is_in_try(tx: Any) -> bool:
+    if tx is None:
+        return False
+    handler, blocks = tx.current_instruction.exn_tab_entry, tx.block_stack  # `with` has a handler too
+    is_try = handler and not (blocks and handler.target is blocks[-1].target)
+    return bool(is_try) or not all(x.can_restore() for x in blocks) or _is_in_try(tx.parent)
+
+
+def _reads_earlier_writes(args: Any) -> bool:
+    """Of a list op in place, which eager runs item by item."""
+    written: set[Any] = set()
+    for operands in zip(*(x for x in args if isinstance(x, list | tuple)), strict=False):
+        fakes = [x.node.meta.get("example_value") for x in operands if isinstance(x, torch.fx.Proxy)]
+        starts = [
+            (x.untyped_storage()._cdata, str(x.storage_offset()))
+            for x in fakes
+            if isinstance(x, torch.Tensor) and x.layout == torch.strided
+        ]
+        if written.intersection(starts):
+            return True
+        written.update(starts[:1])
+    return False
 
 
 def _is_numbers(x: Any) -> bool:
@@ -271,14 +325,6 @@ def _constant(x: Any) -> Any:
     if not x.is_python_constant():
         _end_graph("A call of an lru_cache function")
     return x.as_python_constant()
-
-
-def _guard_numpy_scalar(guards: Any, guard: Any) -> None:
-    value = guards.get(guard)
-    kind, content = type(value), value.tobytes()
-    guards.get_guard_manager(guard).add_lambda_guard(
-        lambda x: type(x) is kind and x.tobytes() == content, [f"{guard.name} is still {value!r}"], None
-    )
 
 
 def _defer(tx: Any, owner: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -232,6 +232,31 @@ def test_numpy_numbers_stay_numbers():
     assert (growth.launches, growth.fallbacks) == (1, 0)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if ~np.isnan(float("nan")) else x * 3,
+        lambda x: x * ~np.True_,
+        lambda x: x.long() * np.True_,
+        lambda x: x * (np.True_ + np.True_),
+        lambda x: x * ~(np.float64(2) > 1),
+        lambda x: x * np.float64(-4) ** 0.5,
+        lambda x: x * sum([np.float32(2**24), 1, -(2**24)]),
+        lambda x: x * ~max(np.False_, np.True_),
+        lambda x: x * (2 if isinstance(np.float32(1), float) else 3),
+        lambda x: x * torch.tensor([np.log(2)], device=DEVICE),
+        lambda x: x * np.sqrt(2 / np.pi),
+    ],
+)
+def test_numpy_scalars_compute_as_in_numpy(function):
+    assert_close(fused_call(mf.jit(function), x := values(4)), function(x), equal_nan=True)
+
+
+def test_a_numpy_scalar_is_returned_as_one():
+    assert mf.jit(lambda x: (x * 2, np.isnan(1.0)))(values(4))[1] is np.False_
+
+
 def test_a_mode_set_inside_leaves_the_others_guarded():
     class Model(nn.Module):
         def __init__(self):

@@ -53,6 +53,17 @@ def test_a_handler_for_an_error_that_depends_on_values(trace):
     assert_close(trace(function)(x), function(x))
 
 
+@pytest.mark.parametrize("trace", [lenient, mf.jit])
+def test_an_error_of_linear_algebra_is_raised(trace):
+    compiled, x = (
+        trace(lambda x: torch.linalg.cholesky(x * 2)),
+        torch.eye(2, device=DEVICE, requires_grad=True),
+    )
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (compiled(x), torch.linalg.cholesky(x * 2))))
+    with pytest.raises(RuntimeError, match="not positive-definite"):
+        compiled(-x)
+
+
 @fails_in_the_backend
 def test_a_tensor_is_formatted_and_then_written(trace):
     def function(x):

@@ -133,8 +133,10 @@ class JitFunction:
             if trace.accepts(call):
                 return functools.partial(trace.run, **call)
         self._tracer = self._tracer or Tracer(self._options)
-        trace, run = self._tracer.trace(call)
-        self._put_first(trace)
+        new, run = self._tracer.trace(call)
+        if new is None:
+            return run
+        self._put_first(new)
         self._made += 1
         if self._made == MANY_TRACES:
             warnings.warn(

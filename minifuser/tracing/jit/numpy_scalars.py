@@ -16,11 +16,11 @@ from torch._dynamo.variables import (
     ConstantVariable,
     ListVariable,
     PolyfilledFunctionVariable,
-    SymNodeVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
     TupleVariable,
 )
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
 SCALARS = (numpy.floating, numpy.integer, numpy.bool_)

@@ -28,6 +28,7 @@ from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from minifuser.runtime.inputs import PLAIN_TENSORS
+from minifuser.tracing.jit.caches import Lookup
 from minifuser.tracing.jit.numpy_scalars import SCALARS, NumpyScalars
 from minifuser.tracing.jit.state_guards import ObjectGuards
 
@@ -65,7 +66,7 @@ class Attempt:
     scalars: NumpyScalars = field(default_factory=NumpyScalars)
     scopes: dict[int, tuple[Any, GlobalSource]] = field(default_factory=dict)
     has_arrays: bool = False
-    cached_call: Callable[[], Any] | None = None  # it ended the pass, and must be made before the next
+    miss: Lookup | None = None  # it ended the pass
 
 
 class Reader:
@@ -74,7 +75,6 @@ class Reader:
     def __init__(self, in_pieces: bool = False) -> None:
         self._in_pieces = in_pieces
         self._logs: dict[str, bool] = {}  # the lists that a call lengthens: whether it only appends to them
-        self._cached: list[Any] = []  # the calls of `lru_cache` functions that were made for this trace
         self._last = Attempt()
 
     @contextlib.contextmanager
@@ -114,17 +114,12 @@ class Reader:
                 try:
                     return attempt()
                 except Exception:
-                    if self._last.cached_call:
-                        self._last.cached_call()
-                    elif self._last.logs:
-                        self._logs |= dict.fromkeys(self._last.logs, False)
-                    else:
+                    if self._last.miss or not self._last.logs:
                         raise
+                    self._logs |= dict.fromkeys(self._last.logs, False)
         except Exception:
             self._logs = logs
             raise
-        finally:
-            self._cached = []
 
     def finish(self) -> Attempt:
         last, self._last = self._last, Attempt()
@@ -241,19 +236,18 @@ class Reader:
             return _stock_call_wrapper(wrapper, tx, args, kwargs)
         if self._in_pieces or wrapper.source is None:
             _end_graph("A call of an lru_cache function")
-        key = (
-            [_constant(x) for x in (*wrapper.self_args(), *args)],
-            {k: _constant(x) for k, x in kwargs.items()},
+        key = functools.partial(_constant, self._last.scalars)
+        lookup = Lookup(
+            cached, [*map(key, (*wrapper.self_args(), *args))], {k: key(x) for k, x in kwargs.items()}
         )
-        call = functools.partial(cached, *key[0], **key[1])
-        if (cached, key) not in self._cached:  # it may run, and must not do so while Dynamo traces
-            self._cached.append((cached, key))
-            self._last.cached_call = call
+        if not lookup.hits():
+            self._last.miss = lookup
             _end_graph("A call of an lru_cache function")
         if not wrapper.self_args():
             install_guard(wrapper.source.make_guard(GuardBuilder.ID_MATCH))
-        source = CallFunctionNoArgsSource(GlobalSource(tx.output.install_global("__cached", call)))
-        return VariableTracker.build(tx, call(), source)
+        source = CallFunctionNoArgsSource(GlobalSource(tx.output.install_global("__cached", lookup)))
+        install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))  # a miss fails it
+        return VariableTracker.build(tx, lookup(), source)
 
 
 def _draws_in_python(value: Any) -> bool:
@@ -310,11 +304,9 @@ def _is_numbers(x: Any) -> bool:
     return isinstance(x, ConstantVariable | SymNodeVariable)
 
 
-def _constant(x: Any) -> Any:
-    if isinstance(x, SymNodeVariable):
-        return x.evaluate_expr()
+def _constant(scalars: NumpyScalars, x: Any) -> Any:
     if isinstance(x, variables.TupleVariable | variables.ListVariable) and not x.is_python_constant():
-        return x.python_type()(map(_constant, x.items))
+        return x.python_type()(_constant(scalars, item) for item in x.items)
     if (
         isinstance(x, variables.UserDefinedObjectVariable)
         and x.source
@@ -322,9 +314,9 @@ def _constant(x: Any) -> Any:
     ):
         install_guard(x.source.make_guard(GuardBuilder.ID_MATCH))
         return x.value
-    if not x.is_python_constant():
+    if not (isinstance(x, SymNodeVariable) or x.is_python_constant()):
         _end_graph("A call of an lru_cache function")
-    return x.as_python_constant()
+    return scalars.value(x)
 
 
 def _defer(tx: Any, owner: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

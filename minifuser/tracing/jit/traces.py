@@ -29,9 +29,11 @@ from torch.fx.experimental import symbolic_shapes
 from minifuser.errors import FusionError, GraphError
 from minifuser.options import Options
 from minifuser.tracing.jit.autograd import compile_graph
+from minifuser.tracing.jit.caches import CacheMiss, Lookup
 from minifuser.tracing.jit.python import Attempt, Reader
 
 MAX_OUTDATED_TRACES = 4
+MAX_CACHE_MISSES = 32  # with no new trace between them
 MAX_PIECE_TRACES = 32  # of one frame
 
 _SETTINGS = {
@@ -119,9 +121,26 @@ class Tracer:
         self._sizes: dict[tuple[str, int], tuple[Any, ...]] = {}
         self._outdated: tuple[Trace, str] | None = None  # the last trace, if its own run made a guard fail
         self._outdated_in_a_row = 0
+        self._misses = 0
 
-    def trace(self, call: dict[str, Any]) -> tuple[Trace, Callable[[], Any]]:
-        """A new trace, and a function that runs it for this call."""
+    def trace(self, call: dict[str, Any]) -> tuple[Trace | None, Callable[[], Any]]:
+        """A new trace, and a function that runs it for this call. There is none while an `lru_cache`
+        misses."""
+        try:
+            found = self._trace_and_runner(call)
+        except CacheMiss as miss:
+            if self._misses >= MAX_CACHE_MISSES:
+                raise Untraceable("an lru_cache function keeps missing", has_pieces=False) from None
+            return None, functools.partial(self._fill_cache, miss.lookup, call)
+        self._misses = 0
+        return found
+
+    def _fill_cache(self, lookup: Lookup, call: dict[str, Any]) -> Any:
+        result = _call(**call)
+        self._misses = self._misses + 1 if lookup.hits() else MAX_CACHE_MISSES
+        return result
+
+    def _trace_and_runner(self, call: dict[str, Any]) -> tuple[Trace, Callable[[], Any]]:
         is_outdated = self._outdated and self._outdated[0].refusal(call) == self._outdated[1]
         self._outdated_in_a_row = self._outdated_in_a_row + 1 if is_outdated else 0
         if self._outdated and self._outdated_in_a_row >= MAX_OUTDATED_TRACES:
@@ -145,6 +164,8 @@ class Tracer:
             return self._reader.until_traced(lambda: self._convert(call, is_symbolic)), self._reader.finish()
         except Exception as error:
             explained, attempt = _explained(error), self._reader.finish()
+            if attempt.miss:
+                raise CacheMiss(attempt.miss) from None
             if isinstance(explained, GraphError) and attempt.has_arrays:
                 explained = Untraceable("It reads the values in a NumPy array", has_pieces=True)
             raise explained from error

@@ -17,18 +17,32 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
 
 import minifuser as mf
 from tests.support import DEVICE
-from tests.support.tracing import counted, values
+from tests.support.tracing import counted, tracers, values
 
 pytestmark = pytest.mark.filterwarnings("error:jit ")
 
 DROPOUT = nn.Dropout(1.0)
 GAIN = 2
 CALLS = 0
+
+
+@torch.library.custom_op("minifuser_tests::untraceable", mutates_args=())
+def untraceable(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@untraceable.register_torch_dispatch(FunctionalTensorMode)
+def _(*_):
+    raise RuntimeError("it fails once Dynamo has handed over its graph")
+
+
+untraceable.register_fake(torch.empty_like)
 
 
 class Batch(dict):
@@ -456,8 +470,74 @@ def test_an_lru_cache_is_filled_and_asked():
     for rows, is_cleared in [(4, False), (4, False), (5, False), (4, True)]:
         if is_cleared:
             noise.cache_clear()
-        assert_close(fused_call(fused, x := values(rows)), x + noise(rows))
+        assert_close(fused(x := values(rows)), x + noise(rows))
+        assert_close(fused_call(fused, x), x + noise(rows))
         assert type(noise(rows)) is torch.Tensor
+
+
+def test_an_lru_cache_misses_at_its_place():
+    def run(wrap):
+        weight, count = values(2, 2, grad=True), torch.zeros(2, device=DEVICE)
+        table = functools.lru_cache(lambda scale: weight @ weight + count * scale)
+
+        def function(x):
+            count.add_(1)
+            with torch.no_grad(), torch.autocast(DEVICE, enabled=False):
+                found = table(scale=3)
+            return x * found
+
+        function, results = wrap(function), []
+        for step in range(5):
+            if step == 3:
+                table.cache_clear()
+            with torch.autocast(DEVICE):
+                results.append(function(values(2)))
+        return results, [x.requires_grad for x in results]
+
+    assert_close(run(mf.jit), run(lambda function: function))
+
+
+def test_an_lru_cache_that_always_misses():
+    table = functools.lru_cache(1)(lambda rows: values(rows, 1))
+    fused, x = mf.jit(lambda x: x * table(1) * table(2)), values(4)
+    with one_warning("keeps missing"):
+        for _ in range(3):
+            assert_close(fused(x), x * values(1, 1) * values(2, 1))
+    assert table.cache_info().misses == 6
+
+
+@tracers
+def test_inference_mode_inside(trace):
+    model, x = nn.Linear(4, 4).to(DEVICE), values(2, 4)
+    predict = torch.inference_mode()(lambda x: model(x).relu())
+    assert_close(fused_call(trace(predict), x), predict(x))
+    assert model(x).requires_grad
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast(DEVICE, torch.half)]
+)
+def test_a_failed_trace_leaves_the_modes_as_they_were(mode):
+    def modes():
+        torch.autocast_increment_nesting()
+        autocast = torch.is_autocast_enabled(DEVICE), torch.get_autocast_dtype(DEVICE)
+        return (
+            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled(),
+            autocast,
+            torch.autocast_decrement_nesting(),
+        )
+
+    def function(x):
+        with mode():
+            return torch.ops.minifuser_tests.untraceable(x) * 2
+
+    before = modes()
+    with one_warning("unfused"):
+        assert_close(mf.jit(function)(x := values(4)), x * 2)
+    assert modes() == before
+    gc.collect()
+    assert modes() == before
 
 
 def test_messages_come_once_a_call(capsys, caplog):

@@ -16,7 +16,6 @@ from minifuser.scheduler.resources import BARRIER_BYTES, shared_layout
 from minifuser.scheduler.schedule import Schedule, Shifted
 
 _OPS_IN_NAME = 4
-_SUMS = ("Mean", "PairSum", "ScaledSum")
 _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan().item()
 _COUNTS = (
     "lanes teams items vector row_vector across_rows cluster stages threads lanes_in_warp warps slots edges"
@@ -63,7 +62,7 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
 
 def _state(draft: Draft, name: str, reductions: list[Scalar]) -> State:
     members = [(f"{x.detail}<{C_TYPES[x.dtype]}>", draft.names[x]) for x in reductions]
-    return State(name, members, all(x.detail != "Moments" for x in reductions))
+    return State(name, members, all(x.combiner.commutes for x in reductions))
 
 
 def kind_of(traits: Traits) -> str:
@@ -77,6 +76,6 @@ def kind_of(traits: Traits) -> str:
 def _main_ops(body: Body) -> list[str]:
     """For the kernel's name: its reductions, then its costly ops, or else its cheap ones."""
     ops = sorted({x.op for x in body.scalars if x.op in ELEMENTWISE})
-    main = sorted({"sum" if x.detail in _SUMS else str(x.detail).lower() for x in body.having("reduce")})
+    main = sorted({x.combiner.label for x in body.having("reduce")})
     main += ["random"] * bool(body.having("random")) + [op for op in ops if ELEMENTWISE[op].costly]
     return (main or ops or ["copy"])[:_OPS_IN_NAME]

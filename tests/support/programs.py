@@ -13,7 +13,7 @@ from tests.support import build
 
 def program_of(fused, inputs):
     signature = describe(inputs, ()), Context(inputs[0].device, frozenset())
-    return build_program(build(fused, inputs), signature, TINY, pick_schedule)
+    return build_program(build(fused, inputs), signature, TINY, pick_schedule, mf.Options())
 
 
 def _every_primitive(x, picks, seed, scale):

@@ -337,6 +337,9 @@ WRITES = {
     "masked_fill_": lambda data, mask: data.masked_fill_(mask, 0),
     "assign mask": lambda data, mask: assigned(data, mask, 0.0),
     "assign slice": lambda x, y: assigned(x.clone(), (slice(None), slice(4)), y[:, :4]),
+    "assign every fourth": lambda buffer: assigned(buffer, (..., slice(1, None, 4)), 1.0),
+    "add_ to every other": lambda data, other: data[..., ::2].add_(other[..., 1::2]),
+    "read every fourth": lambda rows: rows[:, 1::4] * 2,
     "fill_diagonal_": lambda buffer: buffer.fill_diagonal_(0),
 }
 MOVES = {

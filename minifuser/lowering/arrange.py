@@ -59,6 +59,8 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
     row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (rows, columns))
 
     widest = VECTOR_BYTES // min(access.itemsize for access in body.having(*ACCESSES))
+    if any(_leaves_gaps(x) for x in body.large_accesses if x.op == "store"):
+        widest = 1  # neighbouring threads must take neighbouring elements, or each writes a sector of its own
     row_divisor = facts.alignment([rows[-1].extent], widest) if row_votes else 1
     column_divisor = facts.alignment([columns[-1].extent], widest) if column_votes else 1
     lead = _phase_lead(body, facts) if column_votes >= row_votes else None
@@ -143,6 +145,11 @@ def _split_pointwise(body: Body, votes: Counter[Axis], facts: Facts) -> Body:
     if len(votes) > 1 or odd:
         return body.with_axes((), (axis for axis in body.axes if axis is not inner), [inner])
     return body
+
+
+def _leaves_gaps(store: Scalar) -> bool:
+    strides = [stride for atom, stride in indexing.linear_form(store.index).items() if atom is not None]
+    return bool(strides) and 1 not in strides
 
 
 def _is_unit_stride(access: Scalar, axis: Axis) -> bool:

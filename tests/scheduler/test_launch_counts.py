@@ -251,6 +251,18 @@ def test_intermediates_are_freed_after_their_last_use(monkeypatch):
     assert max(most_alive) <= 3
 
 
+def test_threads_take_single_elements_of_a_target_with_gaps():
+    x = to_device(randn(64, 96))
+    with mf.FusionGuard(mf.Fusion()) as fusion:
+        fusion.addInput(target := mf.makeSymbolicTensor(2))
+        fusion.aliasOutputToInput(target + 1, target)
+    executor, expected = mf.FusionExecutorCache(fusion), x.clone()
+    expected[:, 1::3] += 1
+    executor.runFusionWithInputs([x[:, 1::3]])
+    assert torch.equal(x, expected)
+    assert [executor.explain([each]).segments[0].schedule.vector for each in (x[:, 1::3], x)] == [1, 4]
+
+
 def test_a_chain_of_2000_ops():
     def chain(x):
         for _ in range(1000):

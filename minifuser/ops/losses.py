@@ -91,7 +91,7 @@ class _Labels:
         picked = primitives.gather(classes.x, self.label, classes.dim)
         loss = self.weight * (amax - picked + log_sum)
         if smoothing:
-            # Measured from the label's logit: that avoids cancellation, and needs no second pass.
+            # Measured from the label's logit: that avoids cancellation, and needs no second lap.
             pivot = where(isfinite(picked), picked, 0)
             uniform = classes.row_sum(classes.weighted(pivot - classes.x))
             uniform = uniform + (amax - pivot + log_sum) * classes.total_weight()

@@ -135,7 +135,7 @@ def covering(schedules, traits, seed, extra=EXTRA_SCHEDULES):
 def problem_of(fusion, inputs):
     """Of a fusion that must be one kernel."""
     signature = describe(inputs, ()), Context(inputs[0].device, frozenset())
-    program = build_program(fusion, signature, TINY, pick_schedule)
+    program = build_program(fusion, signature, TINY, pick_schedule, mf.Options())
     (problem,) = program.problems(program.bind(signature))
     return problem
 

@@ -43,7 +43,7 @@ def choose(model):
     options = {}
     for name, (fused, _, inputs) in CASES.items():
         signature = describe(inputs, ()), Context(torch.device("cpu"), frozenset())
-        program = build_program(build(fused, inputs), signature, model, pick_schedule)
+        program = build_program(build(fused, inputs), signature, model, pick_schedule, mf.Options())
         (problem,) = program.problems(program.bind(signature))
         schedules, kind = legal_schedules(problem, model), kind_of(problem.traits)
         sample = random.Random(name).sample(schedules, min(CANDIDATES, len(schedules)))

@@ -237,7 +237,7 @@ def distinct_kernels(fn, calls):
         signature = describe(inputs, ()), Context(inputs[0].device, frozenset())
         program = next((program for program in programs if program.bind(signature) is not None), None)
         if program is None:
-            programs.append(program := build_program(fusion, signature, H100, pick_schedule))
+            programs.append(program := build_program(fusion, signature, H100, pick_schedule, mf.Options()))
         bindings = program.bind(signature)
         schedules = program.schedules(bindings)
         if (program, schedules) not in sources:

@@ -105,7 +105,7 @@ def test_every_bundle_has_a_legal_schedule(any_size, model):
             return mf.reshape(mf.permute((x - mean) * variance, order), [-1])
 
         signature = describe([x], ()), Context(x.device, frozenset())
-        program = build_program(build(fused, [x]), signature, model, pick_schedule)
+        program = build_program(build(fused, [x]), signature, model, pick_schedule, mf.Options())
         (schedule,), (traits,) = program.schedules(program.bind(signature)), program.traits
         assert traits.bundle == (run if run * x.itemsize % 128 else 1)
         assert schedule.slots % traits.bundle == 0

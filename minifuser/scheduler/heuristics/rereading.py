@@ -12,12 +12,14 @@ from minifuser.scheduler.heuristics.sizing import (
     floor_power,
     item_bytes,
     items_in_flight,
+    vector_bytes,
 )
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.resources import shared_layout, stage_bytes
 from minifuser.scheduler.schedule import Grid, OneBlock, Reread, Schedule, cluster_of, round_up
 
 SERIAL_TERMS = 256  # keeps the mean of 32768 values near 100 within two ulps
+LEAST_TILE_BYTES = 64  # across its rows; narrower and unaligned, it uses half of each sector that it moves
 STEP_BYTES = 224  # that a thread can load at once, if its block has all the registers of an SM
 MAX_EVENED_ITEMS = 14  # the same, as a count of loads
 PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two blocks on an SM
@@ -41,6 +43,11 @@ def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator
     # The rounding error of a sum grows with the terms that one thread adds in a row.
     while base.teams > 4 and problem.width > base.lanes * SERIAL_TERMS:
         narrower = base.split(lanes=2 * base.lanes, teams=base.teams // 2)
+        needed = ceil_power(-(-problem.width // (base.lanes * SERIAL_TERMS)))
+        tile_bytes = narrower.teams * vector_bytes(traits, narrower)
+        if base.across_rows and tile_bytes < LEAST_TILE_BYTES and needed <= device.max_cluster:
+            blocks = max(blocks, needed)
+            break
         if base.teams % 2 or narrower.slots % traits.bundle:
             blocks = max(blocks, problem.width // (base.lanes * SERIAL_TERMS))
             break

@@ -74,6 +74,8 @@ def _without_rounding(decompose: Callable[..., Any], on_cpu: bool) -> Callable[.
         before = len(nodes)
         result = decompose(*args, **kwargs)
         for node in islice(reversed(nodes), len(nodes) - before):
+            if node.target is aten.view.default and not node.users:  # eager's result is no view
+                node.target = aten._unsafe_view.default
             if node.target is aten._to_copy.default:
                 source, cast = node.args[0].meta["val"], node.meta["val"]
                 if source.device == cast.device and node.kwargs.get("memory_format") is None:

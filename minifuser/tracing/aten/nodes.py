@@ -47,7 +47,10 @@ def first_operand(node: Node) -> Node:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(first_operand(node))
-    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in _UNDECLARED_VIEWS)
+    op = node.target
+    if not isinstance(op, OpOverload) or not (op.is_view or op in _UNDECLARED_VIEWS):
+        return False
+    return bool(node.all_input_nodes)  # the gradient of `x * 1j` conjugates a number
 
 
 def writes(node: Node) -> bool:

@@ -151,6 +151,14 @@ def test_a_conjugate_is_not_the_tensor_that_it_views(function):
     check_with_inputs(lenient(function), function, [torch.complex(values(3, 2), values(3, 2, seed=1))])
 
 
+def test_a_gradient_conjugates_a_number():
+    def function(x):
+        return (x * 2j).imag.sum()
+
+    x = values(3, grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (lenient(function), function)))
+
+
 def test_ops_that_do_not_fuse_update_in_place_too():
     def function(x, z):
         z[:, 1:3].mul_(2j)
@@ -280,7 +288,13 @@ def test_list_arithmetic_that_resembles_a_moving_average_stays(start):
 
 @tracers
 @pytest.mark.parametrize(
-    ("function", "grad"), [(lambda x: torch.stack([x, x * 2]), False), (lambda x: x.prod(0), True)]
+    ("function", "grad"),
+    [
+        (lambda x: torch.stack([x, x * 2]), False),
+        (lambda x: x.prod(0), True),
+        (lambda x: x.roll(1), False),
+        (lambda x: functional.group_norm(x, 1), True),
+    ],
 )
 def test_a_result_that_is_no_view_in_eager_can_be_updated(trace, function, grad):
     x, weight = values(3, 2, grad=grad), values(2, seed=1, grad=True)

@@ -1,4 +1,4 @@
-"""Batch norm with its state: the running statistics and the count of batches change in the same kernel."""
+"""Batch and instance norm with their state: the kernels also update the running statistics and the count."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ def fused_batch_norm(
     training: bool,
     momentum: float | None,
     eps: float,
+    kind: type[formulas.BatchNorm] = formulas.BatchNorm,
 ) -> Tensor | None:
     """None, with nothing changed, where PyTorch must decide."""
     if not eps > 0 or (momentum is None and batches is None):
@@ -40,7 +41,25 @@ def fused_batch_norm(
     if momentum is not None:
         further.append(momentum)
     settings = training, dtype, batches is not None, momentum is not None
-    return normalize(formulas.BatchNorm, settings, x, weight, bias, eps, *further)
+    return normalize(kind, settings, x, weight, bias, eps, *further)
+
+
+def fused_instance_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    from_input: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor | None:
+    # Given no samples, torch refuses parameters, and makes the running statistics NaN.
+    if x.numel() == 0 and not (mean is None and weight is None and bias is None):
+        return None
+    return fused_batch_norm(
+        x, mean, variance, None, weight, bias, from_input, momentum, eps, formulas.InstanceNorm
+    )
 
 
 def cumulative_batch_norm(

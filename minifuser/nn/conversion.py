@@ -18,6 +18,9 @@ _TORCH_TYPES: dict[type[Module], type[Module]] = {
     torch.nn.BatchNorm1d: modules.BatchNorm1d,
     torch.nn.BatchNorm2d: modules.BatchNorm2d,
     torch.nn.BatchNorm3d: modules.BatchNorm3d,
+    torch.nn.InstanceNorm1d: modules.InstanceNorm1d,
+    torch.nn.InstanceNorm2d: modules.InstanceNorm2d,
+    torch.nn.InstanceNorm3d: modules.InstanceNorm3d,
 }
 _BOOKKEEPING = frozenset(vars(Module()))
 

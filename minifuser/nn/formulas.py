@@ -193,9 +193,8 @@ class BatchNorm(Formula):
     counts_batches: bool
     has_momentum: bool  # otherwise the count gives a cumulative average
 
-    def forward(
-        self, fusion: Fusion, x: Value, weight: Value | None, bias: Value | None, eps: Value
-    ) -> Sequence[Value]:
+    def _declare_state(self, fusion: Fusion, x: Value) -> tuple[Value | None, Value | None, Value]:
+        """The running mean and variance, and the momentum."""
         mean = variance = None
         if self.running_dtype is not None:
             fusion.addInput(mean := makeSymbolicTensor(1, self.running_dtype))
@@ -207,6 +206,12 @@ class BatchNorm(Formula):
             fusion.addInput(momentum := makeScalar())
         else:
             momentum = 1 / (batches + 1).to(widen(x).dtype)
+        return mean, variance, momentum
+
+    def forward(
+        self, fusion: Fusion, x: Value, weight: Value | None, bias: Value | None, eps: Value
+    ) -> Sequence[Value]:
+        mean, variance, momentum = self._declare_state(fusion, x)
         return ops.batch_norm(x, weight, bias, mean, variance, self.training, momentum, eps)
 
     def backward(
@@ -222,6 +227,38 @@ class BatchNorm(Formula):
             return _per_channel(F.batch_norm(x, None, None, training=True, eps=eps), weight, bias)
         mean, rstd = statistics
         return _per_channel(_per_channel(x, rstd, -mean * rstd), weight, bias)
+
+
+@dataclass(frozen=True)
+class InstanceNorm(BatchNorm):
+    """A batch norm that, in training, takes the statistics of each sample apart."""
+
+    @classmethod
+    def for_input(cls, x: Tensor, *settings: Any) -> Self | None:
+        return cls(False, *settings)  # torch's output is contiguous, on every device
+
+    def forward(
+        self, fusion: Fusion, x: Value, weight: Value | None, bias: Value | None, eps: Value
+    ) -> Sequence[Value]:
+        mean, variance, momentum = self._declare_state(fusion, x)
+        return ops.instance_norm(x, weight, bias, mean, variance, self.training, momentum, eps)
+
+    def backward(
+        self, dy: Value, x: Value, weight: Value | None, bias: Value | None, statistics: Sequence[Value]
+    ) -> Sequence[Value | None]:
+        mean, rstd = statistics
+        return ops.instance_norm_backward(dy, x, mean, rstd, weight, bias, self.training)
+
+    def reference(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, statistics: Sequence[Tensor]
+    ) -> Tensor:
+        if not self.training:
+            return super().reference(x, weight, bias, eps, statistics)
+        dims = tuple(range(2, x.ndim))
+        centered = x - x.mean(dims, keepdim=True)
+        return _per_channel(
+            centered * (centered.square().mean(dims, keepdim=True) + eps).rsqrt(), weight, bias
+        )
 
 
 def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

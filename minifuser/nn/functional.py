@@ -8,12 +8,12 @@ from torch import Tensor
 
 from minifuser.nn import formulas
 from minifuser.nn.apex import ln_bwd, ln_fwd
-from minifuser.nn.batch_statistics import fused_batch_norm
+from minifuser.nn.batch_statistics import fused_batch_norm, fused_instance_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch
 from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import is_symbolic, record_call
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "ln_bwd", "ln_fwd", "rms_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "ln_bwd", "ln_fwd", "rms_norm"]
 
 _FLOAT_EPS, _DOUBLE_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
@@ -72,6 +72,22 @@ def batch_norm(
             return output
     arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
     return _unfused(batch_norm, F.batch_norm, *arguments)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    arguments = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    if can_fuse(input, weight, bias) and (output := fused_instance_norm(*arguments)) is not None:
+        return output
+    return _unfused(instance_norm, F.instance_norm, *arguments)
 
 
 def _unfused(ours: Callable[..., Tensor], torchs: Callable[..., Tensor], *arguments: object) -> Tensor:

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from minifuser.errors import InputError
 from minifuser.nn import formulas
 from minifuser.nn.batch_statistics import cumulative_batch_norm, fused_batch_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch, is_channels_last, is_recorded
-from minifuser.nn.functional import group_norm, layer_norm, rms_norm
+from minifuser.nn.functional import group_norm, instance_norm, layer_norm, rms_norm
 from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import is_symbolic, record_call, record_module
 
@@ -90,6 +91,35 @@ class BatchNorm2d(_FusedBatchNorm, torch.nn.BatchNorm2d):
 
 
 class BatchNorm3d(_FusedBatchNorm, torch.nn.BatchNorm3d):
+    pass
+
+
+class _FusedInstanceNorm(_InstanceNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_module(self, input, input.tracer)
+        return super().forward(input)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        """torch's `forward` calls this, once it has checked the input and given it a batch dim."""
+        if isinstance(weight := self.weight, Proxy):
+            return record_module(self, input, weight.tracer)
+        from_input = self.training or not self.track_running_stats
+        momentum = 0.0 if self.momentum is None else self.momentum
+        return instance_norm(
+            input, self.running_mean, self.running_var, weight, self.bias, from_input, momentum, self.eps
+        )
+
+
+class InstanceNorm1d(_FusedInstanceNorm, torch.nn.InstanceNorm1d):
+    pass
+
+
+class InstanceNorm2d(_FusedInstanceNorm, torch.nn.InstanceNorm2d):
+    pass
+
+
+class InstanceNorm3d(_FusedInstanceNorm, torch.nn.InstanceNorm3d):
     pass
 
 

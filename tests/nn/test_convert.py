@@ -36,7 +36,9 @@ def test_torch_norms_are_swapped_and_keep_their_parameters_and_hooks():
     assert str(mf.nn.convert(model)) == "converted 0, skipped 0"
 
 
-@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm3d"])
+@pytest.mark.parametrize(
+    "name", ["BatchNorm1d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
+)
 def test_the_model_itself_may_be_a_norm(name):
     module = getattr(nn, name)(4).eval()
     assert mf.nn.convert(module).converted == ("",)
@@ -56,14 +58,16 @@ class ScaleNorm(nn.Module):
 def test_what_is_skipped_is_reported():
     patched = nn.LayerNorm(8)
     patched.forward = lambda x: x
-    model = nn.Sequential(TorchLayerNorm2d(6), nn.InstanceNorm2d(6), ScaleNorm(8), patched, nn.Linear(8, 8))
+    model = nn.Sequential(
+        TorchLayerNorm2d(6), nn.LocalResponseNorm(2), ScaleNorm(8), patched, nn.Linear(8, 8)
+    )
     kinds = list(map(type, model))
     report = mf.nn.convert(model)
     assert list(map(type, model)) == kinds
     assert str(report).splitlines() == [
         "converted 0, skipped 4",
         "  0: TorchLayerNorm2d is a subclass of LayerNorm, and may mean something else",
-        "  1: InstanceNorm2d is not a norm that minifuser knows",
+        "  1: LocalResponseNorm is not a norm that minifuser knows",
         "  2: ScaleNorm is not a norm that minifuser knows",
         "  3: this LayerNorm has had its forward replaced",
     ]

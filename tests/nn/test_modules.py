@@ -16,8 +16,8 @@ from tests.support.nn import NORMS, SHAPE, check_step, fused, pair, sample, step
 
 each_norm = pytest.mark.parametrize("name", NORMS)
 
-# Forward and backward. Group norm sums per channel, then per group and per parameter.
-LAUNCHES = dict.fromkeys(NORMS, 3) | {"GroupNorm": 6}
+# Forward and backward. Group and instance norm sum per channel, then per group and per parameter.
+LAUNCHES = dict.fromkeys(NORMS, 3) | {"GroupNorm": 6, "InstanceNorm2d": 6}
 
 
 @each_norm
@@ -60,6 +60,7 @@ def test_inference_mode(name):
         ("RMSNorm", torch.float64),
         ("GroupNorm", torch.bfloat16),
         ("BatchNorm2d", torch.float16),
+        ("InstanceNorm2d", torch.float16),
     ],
 )
 def test_other_dtypes(name, dtype):
@@ -93,6 +94,9 @@ def test_half_activations_with_fp32_parameters_and_no_autocast():
         ("BatchNorm1d", [8], (12, 8)),
         ("BatchNorm1d", [6], (4, 6, 32)),
         ("BatchNorm3d", [6], (4, 6, 2, 2, 8)),
+        ("InstanceNorm1d", [6], (6, 32)),
+        ("InstanceNorm2d", [6], SHAPE[1:]),
+        ("InstanceNorm3d", [6], (4, 6, 2, 2, 8)),
     ],
 )
 def test_other_ranks(name, arguments, shape):
@@ -107,6 +111,7 @@ def test_other_ranks(name, arguments, shape):
         ("RMSNorm", {"elementwise_affine": False}),
         ("GroupNorm", {"affine": False}),
         ("BatchNorm2d", {"affine": False}),
+        ("InstanceNorm2d", {"affine": False}),
     ],
 )
 def test_absent_parameters(name, options):
@@ -151,7 +156,7 @@ def test_memory_formats(name):
 
 @each_norm
 def test_an_empty_batch_gives_zero_gradients(name):
-    ours, _ = pair(name)
+    ours, _ = pair(name, affine=False) if name == "InstanceNorm2d" else pair(name)  # as torch needs
     state, before = copy.deepcopy(ours.state_dict()), mf.stats()
     results = step(ours, sample(0, *SHAPE[1:]))
     assert mf.stats().fallbacks == before.fallbacks
@@ -172,8 +177,29 @@ def test_batch_norm_state_over_three_steps(options):
     check_step(ours.eval(), theirs.eval(), sample())
 
 
-def test_batch_norm_with_buffers_that_it_no_longer_tracks():
-    ours, theirs = pair("BatchNorm2d")
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_instance_norm_state_over_three_steps(momentum):
+    ours, theirs = pair("InstanceNorm2d", momentum=momentum, track_running_stats=True)
+    mf.configure(strict=True)
+    try:
+        for seed in range(3):
+            check_step(ours, theirs, sample(seed=seed) + seed)
+        actual, _ = check_step(ours.eval(), theirs.eval(), sample().to(memory_format=torch.channels_last))
+    finally:
+        mf.configure(strict=False)
+    assert actual["output"].is_contiguous()
+
+
+def test_instance_norm_warns_of_a_channel_count_that_it_does_not_use():
+    ours, _ = pair("InstanceNorm2d", 5, affine=False)
+    with pytest.warns(UserWarning, match="does not match num_features"), fused():
+        actual = ours(sample())
+    torch.testing.assert_close(actual, F.instance_norm(sample()))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm2d", "InstanceNorm2d"])
+def test_buffers_that_are_no_longer_tracked(name):
+    ours, theirs = pair(name, track_running_stats=True)
     ours.track_running_stats = theirs.track_running_stats = False
     check_step(ours, theirs, sample())
     check_step(ours.eval(), theirs.eval(), sample())
@@ -240,7 +266,7 @@ def test_saving_after_a_call(name):
     check_step(ours, theirs, sample())
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "group_norm", "batch_norm"])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"])
 def test_functions_have_the_arguments_of_torch(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (mf.nn.functional, F))
     assert [(each.name, each.default) for each in ours.values()] == [
@@ -280,13 +306,19 @@ BAD_CALLS = {
     "tracked statistics": lambda nn, x: nn.functional.batch_norm(
         x, x.new_ones(6).requires_grad_(), x.new_ones(6)
     ),
+    "one value an instance": lambda nn, x: nn.InstanceNorm2d(6)(x[:, :, :1, :1]),
+    "instance rank": lambda nn, x: nn.InstanceNorm1d(6)(x),
+    "instance channels": lambda nn, x: nn.InstanceNorm2d(5, affine=True).to(DEVICE)(x),
+    "no instances": lambda nn, x: nn.InstanceNorm2d(6, affine=True).to(DEVICE)(x[:0]),
+    "no instance statistics": lambda nn, x: nn.functional.instance_norm(x, use_input_stats=False),
+    "no momentum": lambda nn, x: nn.functional.instance_norm(x, momentum=None),
     "eps": lambda nn, x: nn.functional.layer_norm(x, [8], eps="small"),
 }
 
 
 @pytest.mark.parametrize("fault", BAD_CALLS)
 def test_bad_arguments_raise_the_errors_of_torch(fault):
-    with pytest.raises((RuntimeError, ValueError, TypeError)) as expected:
+    with pytest.raises((RuntimeError, ValueError, TypeError, IndexError)) as expected:
         BAD_CALLS[fault](torch.nn, sample())
     with pytest.raises(expected.type) as actual:
         BAD_CALLS[fault](mf.nn, sample())

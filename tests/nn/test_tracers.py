@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,11 +23,13 @@ from tests.support.nn import NORMS, fused, pair, randomize, sample, step
 functional = mf.nn.functional
 MODULES = {
     **{name: lambda name=name: pair(name)[0] for name in NORMS},
+    "tracking InstanceNorm2d": lambda: mf.nn.InstanceNorm2d(6, affine=True, track_running_stats=True),
     "FusedLayerNorm": lambda: mf.nn.FusedLayerNorm(8),
     "FusedRMSNorm": lambda: mf.nn.FusedRMSNorm(8),
     "TransformersRMSNorm": lambda: TransformersRMSNorm(8, 1e-6, 1, "input"),
     "TransformersLayerNorm2d": lambda: TransformersLayerNorm2d(6),
 }
+SUBMODULES = ["BatchNorm2d", "InstanceNorm2d", "tracking InstanceNorm2d"]
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -43,7 +46,7 @@ def test_a_symbolic_trace_stays_fused(name):
             assert_close(actual, step(model.train(training), sample()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in MODULES if name != "BatchNorm2d"])
+@pytest.mark.parametrize("name", [name for name in MODULES if name not in SUBMODULES])
 def test_a_norm_alone_can_be_traced(name):
     module = randomize(MODULES[name]()).to(DEVICE)
     assert_close(symbolic_trace(module)(sample()), module(sample()), rtol=0, atol=0)
@@ -79,6 +82,7 @@ def test_the_functions_can_be_traced():
             functional.rms_norm(x, [8], weight),
             functional.group_norm(x, 3),
             functional.batch_norm(x, None, None, training=True),
+            functional.instance_norm(x),
             functional.ln_bwd(y, rows, mu, rsigma, weight),
         )
 
@@ -142,11 +146,14 @@ TRACERS = {
 
 
 @pytest.mark.parametrize("name", TRACERS)
-def test_a_tracer_sees_the_aten_op(name):
-    ours, theirs = pair("LayerNorm")
+@pytest.mark.parametrize(
+    ("norm", "op"), [("LayerNorm", "layer_norm"), ("InstanceNorm2d", "(instance|batch)_norm")]
+)
+def test_a_tracer_sees_the_aten_op(name, norm, op):
+    ours, theirs = pair(norm)
     ours(sample())  # so that there is a shortcut to take by mistake
     before = mf.stats()
     traced = TRACERS[name](ours, sample())
     assert mf.stats() == before
-    assert "layer_norm" in traced.code
+    assert re.search(op, traced.code)
     assert_close(traced(sample(seed=1)), theirs(sample(seed=1)))

@@ -24,7 +24,10 @@ def test_cpu_tensors_run_in_pytorch(name, monkeypatch):
     assert (mf.stats().launches, mf.stats().fallbacks) == (before.launches, before.fallbacks + 1)
 
 
-@pytest.mark.parametrize(("name", "training"), [*((name, True) for name in NORMS), ("BatchNorm2d", False)])
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [*((name, True) for name in NORMS), ("BatchNorm2d", False), ("InstanceNorm2d", False)],
+)
 def test_double_backward(name, training):
     def penalty_gradients(module):
         x, dy = (sample(seed=seed).to(module.weight.dtype).requires_grad_() for seed in range(2))
@@ -34,7 +37,7 @@ def test_double_backward(name, training):
         )
         return torch.autograd.grad(penalty, [x, module.weight, dy])
 
-    ours, theirs = pair(name)
+    ours, theirs = pair(name) if training else pair(name, track_running_stats=True)
     for actual, expected in zip(penalty_gradients(ours), penalty_gradients(theirs.double()), strict=True):
         assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
 
@@ -120,7 +123,8 @@ def test_fake_and_meta_tensors(name):
 
 
 def all_norms(side, **options):
-    modules = [pair(name, **options if name == "BatchNorm2d" else {})[side] for name in NORMS]
+    tracking = dict.fromkeys(["BatchNorm2d", "InstanceNorm2d"], options | {"track_running_stats": True})
+    modules = [pair(name, **tracking.get(name, {}))[side] for name in NORMS]
     return torch.nn.Sequential(*modules).double()
 
 

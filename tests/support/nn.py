@@ -16,7 +16,16 @@ class TorchLayerNorm2d(torch.nn.LayerNorm):
 
 SHAPE = (4, 6, 4, 8)
 # The arguments that fit SHAPE.
-NORMS = {"LayerNorm": [8], "RMSNorm": [8], "GroupNorm": [3, 6], "BatchNorm2d": [6], "LayerNorm2d": [6]}
+NORMS = {
+    "LayerNorm": [8],
+    "RMSNorm": [8],
+    "GroupNorm": [3, 6],
+    "BatchNorm2d": [6],
+    "LayerNorm2d": [6],
+    "InstanceNorm2d": [6],
+}
+# So that each has parameters.
+DEFAULTS = {"InstanceNorm2d": {"affine": True}}
 
 
 def randomize(module):
@@ -32,6 +41,7 @@ def pair(name, *arguments, **options):
     """Our module and torch's, with equal random state."""
     theirs = TorchLayerNorm2d if name == "LayerNorm2d" else getattr(torch.nn, name)
     kinds = getattr(mf.nn, name), theirs
+    options = DEFAULTS.get(name, {}) | options
     return [randomize(kind(*(arguments or NORMS[name]), **options)).to(DEVICE) for kind in kinds]
 
 

@@ -33,6 +33,7 @@ def backend(
     from minifuser.tracing.aten.planning import generate, plan_graph
     from minifuser.tracing.dynamo import streams
     from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory
+    from minifuser.tracing.dynamo.updates import repair_updates
 
     if mode not in (None, "default"):
         raise InputError(
@@ -48,6 +49,8 @@ def backend(
         _guard_options(options)
     if streams.uses_streams(module):
         return streams.run_on_streams(module, resolved)
+
+    repair_updates(module)
 
     def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
         donated = donated_inputs() if kind == "backward" else ()

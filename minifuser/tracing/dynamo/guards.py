@@ -14,12 +14,16 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import Guard, Source, TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._pytree import tree_leaves
 
+from minifuser.counters import counts
 from minifuser.runtime.inputs import PLAIN_TENSORS, byte_reach
+from minifuser.tracing.dynamo.updates import example, memory_of
 
 _Condition: TypeAlias = Callable[[Sequence[Any]], bool]
 
 _VALUE_GUARDS = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH, GuardBuilder.TYPE_MATCH)
+_OF_INPUTS = (OutputType.alias_of_input, OutputType.is_input)
 _ADDRESSING = ("as_strided", "storage_offset")  # in the names of the ops that count from a storage's start
 
 
@@ -81,6 +85,7 @@ def guard_memory(
         found = (*held, *arguments) if held else arguments
         for holds in conditions:
             if not holds(found):
+                counts.fallbacks += 1
                 return module(*arguments)
         return compiled(*arguments)
 
@@ -90,13 +95,30 @@ def guard_memory(
 def _memory_conditions(module: GraphModule, traced: list[Any], first_apart: int | None) -> list[_Condition]:
     metadata: Any = TracingContext.get().fw_metadata
     tensors = [n for n, x in enumerate(traced) if type(x) in PLAIN_TENSORS and x.layout == torch.strided]
+    has_backward = any(x.requires_grad for x in metadata.output_info) or any(
+        x.requires_grad and x.mutates_data and not x.mutations_under_no_grad_or_inference_mode
+        for x in metadata.input_info
+    )
+    sources = module.graph.find_nodes(op="placeholder")
+    given = {memory_of(node) for node in (*sources, *module.graph.find_nodes(op="get_attr"))} - {None}
+    returned = tree_leaves(module.graph.output_node().args)
     if len(metadata.input_info) != len(traced):  # it has merged inputs that overlap, at their traced places
+        if has_backward or not given.isdisjoint(map(memory_of, returned)):
+            return [_never]  # it would take views from the merged tensor, and not from the input
         places = _places(traced, tensors)
         return [lambda found: _places(found, tensors) == places]
     as_traced = [n for n in tensors if first_apart is None or n < first_apart]
     offsets = dict.fromkeys(tensors, 0) | {n: traced[n].storage_offset() for n in as_traced}
     written = {n for n in tensors if (x := metadata.input_info[n]).mutates_data or x.mutates_metadata}
+    changed = {memory_of(sources[n - len(traced)]) for n in written if len(traced) - n <= len(sources)} - {
+        None
+    }
+    for node, output in zip(returned, metadata.output_info, strict=False):
+        if memory_of(node) in changed and output.output_type not in _OF_INPUTS:
+            return [_never]  # a piece from `chunk` or the like, which it would cut from a copy
     conditions: list[_Condition] = []
+    if has_backward and written:
+        conditions.append(lambda found: _count_versions_alone(found, written, tensors))
     # A view of a written input is made with the offset and strides that it has in a new tensor.
     as_new = written & {
         x.base_idx for x in metadata.output_info if x.output_type is OutputType.alias_of_input
@@ -117,10 +139,23 @@ def _memory_conditions(module: GraphModule, traced: list[Any], first_apart: int 
         def are_apart(found: Sequence[Any]) -> bool:
             return all(group in proved for group in _overlaps(found, tensors, written))
 
-        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        examples = list(map(example, sources))
         is_static = not has_free_symbols([x for x in examples if isinstance(x, Tensor)])
         conditions.append(_by_addresses(are_apart, tensors) if is_static else are_apart)
     return conditions
+
+
+def _never(_: Sequence[Any]) -> bool:
+    return False
+
+
+def _count_versions_alone(found: Sequence[Any], written: Set[int], tensors: Sequence[int]) -> bool:
+    """Updates are made last, so autograd would refuse a saved view of the same base."""
+    bases = [id(base) for n in written if (base := found[n]._base) is not None]
+    if not bases:
+        return True
+    others = [id(found[n]._base) for n in tensors if n not in written]
+    return set(bases).isdisjoint(others)
 
 
 def _by_addresses(holds: _Condition, tensors: Sequence[int]) -> _Condition:

@@ -30,6 +30,7 @@ from minifuser.tracing.aten.nodes import dim_order, is_view, traced
 from minifuser.tracing.aten.planning import Plan, generate, plan_graph
 from minifuser.tracing.dynamo import streams
 from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory, held_tensors
+from minifuser.tracing.dynamo.updates import repair_updates
 from minifuser.tracing.jit.replay import Replay
 
 
@@ -38,6 +39,7 @@ def compile_graph(options: Options, module: GraphModule, inputs: Sequence[Any]) 
     guard_equal_numbers()
     if streams.uses_streams(module):
         return streams.run_on_streams(module, options)
+    repair_updates(module)
     graphs = _Graphs(is_emulating(), options)
     with (
         tracing_aten(),

@@ -81,9 +81,9 @@ class Unfusable(torch.nn.Module):
 
 
 @pytest.mark.parametrize("subject", [unfusable, Unfusable()], ids=["function", "module"])
-def test_copies_and_pickles_keep_their_options(subject):
+def test_copies_pickles_and_wrappers_keep_their_options(subject):
     fused = mf.jit(subject, options=STRICT)
-    for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+    for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), mf.jit(options=None)(fused)):
         with pytest.raises(mf.FusionError, match="bessel_j0"):
             other(values(3))
 

@@ -6,6 +6,7 @@ import contextvars
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -92,8 +93,13 @@ class Fusion:
         """A copy that later additions to this fusion do not reach."""
         frozen = copy.copy(self)
         frozen.inputs, frozen.outputs, frozen.updates = self.inputs[:], self.outputs[:], self.updates[:]
-        frozen._positions, frozen._written = self._positions.copy(), self._written.copy()
         return frozen
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy or a pickle gets indexes of its own."""
+        vars(self).update(state)
+        self._positions = {value: position for position, value in enumerate(self.inputs)}
+        self._written = {update.position for update in self.updates}
 
     def _position(self, value: object) -> int | None:
         return self._positions.get(value) if isinstance(value, Value) else None

@@ -42,13 +42,16 @@ class Symbol(Atom):
 class Call(Atom):
     """One of `FUNCTIONS`, applied to sizes. Interned: build it with `call`."""
 
+    _symbols: frozenset[Symbol] | None = None
+
     def __init__(self, function: str, args: tuple[Size, ...]) -> None:
         super().__init__()
         self.function = function
         self.args = args
         self.nesting: int = 1 + max(map(nesting, args))
         # A broadcast may have thousands of symbols, which few ask for. Other calls nest too deep to wait.
-        self._symbols = None if function == "broadcast" else self._collect_symbols()
+        if function != "broadcast":
+            self._symbols = self._collect_symbols()
 
     @property
     def symbols(self) -> frozenset[Symbol]:

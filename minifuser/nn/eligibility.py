@@ -70,7 +70,7 @@ def _why(arguments: tuple[Any, ...]) -> str:
     if not all(can_fuse(x, None, None) for x in tensors):
         return "a tensor is not a plain one on a GPU, or a transform or a dispatch mode is active"
     found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in tensors)
-    return f"no kernel takes these arguments ({found}), or a gradient is to be differentiated again"
+    return f"its arguments ({found}) are wrong or have no kernel, or a gradient is to be differentiated again"
 
 
 def is_channels_last(x: torch.Tensor) -> bool:

@@ -27,6 +27,10 @@ def record_module(module: torch.nn.Module, x: Any, tracer: Any) -> torch.Tensor:
         raise torch.fx.proxy.TraceError(
             f"as with torch's, a {type(module).__name__} is traced only as a submodule"
         )
+    if type(module).forward.__module__ != "minifuser.nn.modules":
+        raise torch.fx.proxy.TraceError(
+            f"{type(module).__name__} overrides the forward of a norm with state: make it a leaf of the tracer"
+        )
     if module._forward_pre_hooks or module._forward_hooks:  # they are being traced, and must not run twice
         return cast(torch.Tensor, tracer.create_proxy("get_attr", path, (), {}).forward(x))
     return cast(torch.Tensor, tracer.create_proxy("call_module", path, (x,), {}))

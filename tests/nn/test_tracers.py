@@ -157,3 +157,12 @@ def test_a_tracer_sees_the_aten_op(name, norm, op):
     assert mf.stats() == before
     assert re.search(op, traced.code)
     assert_close(traced(sample(seed=1)), theirs(sample(seed=1)))
+
+
+def test_fx_refuses_a_subclass_whose_work_it_would_repeat():
+    class Doubled(mf.nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    with pytest.raises(torch.fx.proxy.TraceError, match="Doubled overrides the forward"):
+        torch.fx.symbolic_trace(torch.nn.Sequential(Doubled(4)))

@@ -37,15 +37,18 @@ _tracing = threading.RLock()  # so that threads with the same call wait for one 
 def jit(function_or_module: _Function, *, options: OptionsLike = None) -> _Function: ...
 @overload
 def jit(*, options: OptionsLike) -> Callable[[_Function], _Function]: ...
-def jit(function_or_module: Any = None, *, options: OptionsLike = None) -> Any:
+def jit(function_or_module: Any = ..., *, options: OptionsLike = None) -> Any:
     """A fused version of a function, or of a module whose state the result shares.
 
     Whatever a trace read is checked at each call, and a change gives a new trace. What a trace cannot repeat
     runs in PyTorch, with one warning. Without `options`, it follows the process's default.
     """
     fixed = None if options is None else resolve(options)
-    if function_or_module is None and fixed:
+    if function_or_module is ...:
         return functools.partial(jit, options=fixed)
+    inner = function_or_module._traced if isinstance(function_or_module, JitModule) else function_or_module
+    if isinstance(inner, JitFunction):
+        fixed = fixed or inner._fixed_options
     if isinstance(function_or_module, Module):
         return JitModule(function_or_module, fixed)
     if not callable(function_or_module):

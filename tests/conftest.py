@@ -1,4 +1,4 @@
-"""One suite for both machines: on a GPU it runs there, and elsewhere in the emulator. NVRTC compiles every
+"""One suite for both machines: on a GPU it runs there, and elsewhere in the emulator. NVRTC reads every
 kernel either way."""
 
 import os
@@ -17,7 +17,8 @@ if not HAS_GPU:
     compile_for_host = Emulator.compile
 
     def compile_for_both(self, source, entries):
-        nvrtc.compile_cubin(source, 90, counted=False)
+        # Machine code takes six times as long. tests/scheduler/test_architectures.py asks for that.
+        nvrtc._compile(source, (*nvrtc.OPTIONS, "--gpu-architecture=sm_90", "--fdevice-syntax-only"))
         return compile_for_host(self, source, entries)
 
     Emulator.compile = compile_for_both

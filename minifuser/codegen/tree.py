@@ -6,7 +6,7 @@ The kinds in this file are printed, each by a macro of templates/statements.j2. 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -130,11 +130,13 @@ def guarded(conditions: Iterable[str], body: Block) -> Block:
     return (If(condition, body),) if condition and body else body
 
 
-def walk(statements: Block) -> Iterator[Statement]:
+def walk(statements: Block) -> list[Statement]:
+    found = []
     for statement in statements:
-        yield statement
+        found.append(statement)
         for inner in statement.blocks.values():
-            yield from walk(inner)
+            found += walk(inner)
+    return found
 
 
 def find(statements: Block, kind: type[_S]) -> list[_S]:
@@ -145,11 +147,13 @@ def rewrite(
     statements: Block, kind: type[_S], change: Callable[[_S], Statement | Iterable[Statement]]
 ) -> Block:
     """With each statement of `kind` replaced, the inner ones first."""
-
-    def visit(statement: Statement) -> Statement | Iterable[Statement]:
-        inner = {name: rewrite(each, kind, change) for name, each in statement.blocks.items()}
-        if inner != statement.blocks:
-            statement = replace(statement, **inner)
-        return change(statement) if isinstance(statement, kind) else statement
-
-    return block(*map(visit, statements))
+    result: list[Statement] = []
+    for each in statements:
+        if each.blocks:
+            inner = {name: rewrite(body, kind, change) for name, body in each.blocks.items()}
+            each = each if inner == each.blocks else replace(each, **inner)
+        if isinstance(each, kind):
+            result += block(change(each))
+        else:
+            result.append(each)
+    return tuple(result)

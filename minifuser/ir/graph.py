@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
@@ -50,14 +50,19 @@ def topological(roots: Iterable[_N], is_leaf: Callable[[_N], bool] = lambda _: F
     """All that `roots` need, operands first. Iterative, since graphs outgrow the recursion limit."""
     order: list[_N] = []
     seen: set[_N] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
+    path: list[tuple[_N, Iterator[_N]]] = []  # each node being visited, and its remaining siblings
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                if node.operands and not is_leaf(node):
+                    path.append((node, pending))
+                    pending = iter(node.operands)
+                    break
+                order.append(node)
+        else:
+            if not path:
+                return order
+            node, pending = path.pop()
             order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if not is_leaf(node):
-                stack.extend([(operand, False) for operand in reversed(node.operands)])
-    return order

@@ -29,7 +29,7 @@ def record_module(module: torch.nn.Module, x: Any, tracer: Any) -> torch.Tensor:
         )
     if type(module).forward.__module__ != "minifuser.nn.modules":
         raise torch.fx.proxy.TraceError(
-            f"{type(module).__name__} overrides the forward of a norm with state: make it a leaf of the tracer"
+            f"{type(module).__name__} overrides the forward of a norm with state: make it a leaf module"
         )
     if module._forward_pre_hooks or module._forward_hooks:  # they are being traced, and must not run twice
         return cast(torch.Tensor, tracer.create_proxy("get_attr", path, (), {}).forward(x))

@@ -102,7 +102,7 @@ def test_a_script_keeps_the_overlap_of_inputs(monkeypatch):
     x = to_device(randn(8, 8))
     executor = executor_for(lambda x, y: write(x + y, x), [x, x])
     with monkeypatch.context() as patch, pytest.raises(mf.CompileError, match="planted") as caught:
-        patch.setattr(executors, "Planner", raising(mf.CompileError("planted")))
+        patch.setattr(executors, "LoadedProgram", raising(mf.CompileError("planted")))
         executor.runFusionWithInputs([x, x.t()])
     exec(script_of(caught.value), rebuilt := {})
     assert rebuilt["executor"]._executor.signature(rebuilt["inputs"]) == executor._executor.signature(
@@ -130,7 +130,7 @@ def test_a_script_that_cannot_be_saved_is_in_the_message(cache, monkeypatch):
     ids=lambda error: type(error).__name__,
 )
 def test_other_errors_are_not_blamed_on_the_compiler(cache, monkeypatch, error):
-    monkeypatch.setattr(executors, "Planner", raising(error))
+    monkeypatch.setattr(executors, "LoadedProgram", raising(error))
     x = to_device(randn(6, 64))
     with pytest.raises(type(error)) as caught:
         executor_for(norm, [x]).runFusionWithInputs([x])

@@ -5,10 +5,11 @@ for those that it cannot take. The caller gives each result the dtype that was t
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from minifuser import ops
 from minifuser.errors import GraphError
@@ -159,12 +160,15 @@ def _group_norm_backward(dy: Value, x: Value, mean: Value, rstd: Value, weight: 
     return ops.group_norm_backward(ops.reshape(dy, x.shape), x, groups, mean, rstd, weight, weight)
 
 
-class _OneHot(Value):
-    """A value whose rows along `dim` are known to hold `peak` once, and otherwise zeros."""
+class _OneHot(NamedTuple):
+    """Rows along `dim` that hold `peak` once, and otherwise zeros."""
 
-    def __init__(self, value: Value, dim: int, peak: Value) -> None:
-        vars(self).update(vars(value))
-        self.dim, self.peak = dim, peak
+    dim: int
+    peak: Value
+
+
+# The values that are known to have such rows.
+_ONE_HOT: MutableMapping[Value, _OneHot] = WeakIdKeyDictionary()
 
 
 def _nll_loss_backward(
@@ -179,19 +183,21 @@ def _nll_loss_backward(
     if weight is not None:
         peak = peak * take(weight, 0, ops.where(counts, label, 0))
     peak = ops.where(counts, peak, 0)
-    gradient = ops.where(positions(x.shape[dim], dim, x.ndim) == label, peak, 0)
-    return _OneHot(convert(gradient, x.dtype), dim, peak)
+    gradient = convert(ops.where(positions(x.shape[dim], dim, x.ndim) == label, peak, 0), x.dtype)
+    _ONE_HOT[gradient] = _OneHot(dim, peak)
+    return gradient
 
 
 def _cast(x: Value, dtype: torch.dtype) -> Value:
-    if isinstance(x, _OneHot) and dtype.is_floating_point:
-        return _OneHot(x.to(dtype), x.dim, widen(x.peak.to(dtype)))
-    return x.to(dtype)
+    result = x.to(dtype)
+    if (rows := _ONE_HOT.get(x)) and dtype.is_floating_point:
+        _ONE_HOT.setdefault(result, _OneHot(rows.dim, widen(rows.peak.to(dtype))))
+    return result
 
 
 def _log_softmax_backward(dy: Value, y: Value, dim: int, _dtype: torch.dtype) -> Value:
-    if isinstance(dy, _OneHot) and dy.dim == wrap_dim(dim, y.ndim):
-        return widen(dy) - ops.exp(widen(y)) * dy.peak  # with no sum, a row is read once
+    if (rows := _ONE_HOT.get(dy)) and rows.dim == wrap_dim(dim, y.ndim):
+        return widen(dy) - ops.exp(widen(y)) * rows.peak  # with no sum, a row is read once
     return ops.log_softmax_backward(dy, widen(y), dim)
 
 

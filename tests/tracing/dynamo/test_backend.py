@@ -117,6 +117,17 @@ def test_cross_entropy_reads_the_logits_once_in_its_backward_pass():
     assert [segment.kind for segment in backward.kernels().segments] == ["pointwise"]
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("shape", [(2, 7, 1), (2, 7, 5), (2, 7, 3, 4), (2, 7, 2, 3, 2)], ids=str)
+def test_cross_entropy_with_a_label_for_each_position(shape, reduction):
+    labels = values(shape[0], 7, *shape[2:], seed=1).argmax(1)
+
+    def loss(x):
+        return functional.cross_entropy(x, labels, ignore_index=3, reduction=reduction)
+
+    check_compiled(strict(loss), loss, [values(*shape, grad=True)], largest_term=8)
+
+
 @pytest.mark.parametrize("bias", [True, False])
 def test_large_products_of_odd_width_are_padded(monkeypatch, bias):
     monkeypatch.setattr("minifuser.tracing.aten.library_calls.MIN_PRODUCTS", 0)

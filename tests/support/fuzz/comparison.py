@@ -131,7 +131,8 @@ def _run(function, call, settings, dtype=None, around=None, owner=None, mode=Non
         returned = function(*tensors)
         names[:] = returned
         # A reentrant checkpoint that returns a module's own tensor recomputes itself without end.
-        held = around == "reentrant" and [x for name, x in inputs.items() if name not in passed]
+        # The eager run has no checkpoint, and clones too, so that the results' aliasing compares.
+        held = settings.checkpoint == "reentrant" and [x for name, x in inputs.items() if name not in passed]
         return tuple(x.clone() if held and any(x is each for each in held) else x for x in returned.values())
 
     if around:

@@ -12,7 +12,7 @@ from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.laps import Lap, split_laps
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.resources import Patch, letter_bytes, patch_of
-from minifuser.scheduler.schedule import Aligned, Held, Hold, Once, Registers, Schedule, Spans
+from minifuser.scheduler.schedule import Aligned, Grid, Held, Hold, Once, Registers, Schedule, Spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Part:
         """`body` for each item `i` that lies inside the row, with its column. `live` are the row's
         conditions."""
         s, inside = draft.schedule, f"col < {self.end}"
-        if isinstance(self.hold, Held):
+        if isinstance(self.hold, Held) and s.blocks != Grid():
             column, step = "((i * CLUSTER + rank) * LANES + lane) * VECTOR", s.mover.item_step()
             inside = (
                 f"(i < ITEMS - {step} || {inside})" if s.items > step else inside

@@ -36,7 +36,8 @@ def row_values(draft: Draft, values: Sequence[Scalar]) -> Block:
             return _element(Transfer(draft, draft.vectors, scalar), loops)
         if scalar.op == "field":
             total = scalar.operands[0]
-            return f"lap{draft.body.depths[total] - 1}[{draft.k}].{names[total]}.{scalar.detail}"
+            state = "bundle" if draft.body.runs_over_bundle(total) else "lap"
+            return f"{state}{draft.body.depths[total] - 1}[{draft.k}].{names[total]}.{scalar.detail}"
         return code.compute(scalar, loops, ["row_live"])
 
     values = [x for x in values if x.op != "constant"]

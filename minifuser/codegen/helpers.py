@@ -33,7 +33,16 @@ def _read(*headers: str) -> list[_Helper]:
 
 
 _HARDWARE = _read("intrinsics.cuh")
-_PORTABLE = _read("memory.cuh", "spans.cuh", "math.cuh", "accumulators.cuh", "team.cuh", "columns.cuh")
+_PORTABLE = _read(
+    "memory.cuh",
+    "spans.cuh",
+    "math.cuh",
+    "accumulators.cuh",
+    "team.cuh",
+    "bundles.cuh",
+    "letters.cuh",
+    "columns.cuh",
+)
 
 
 def helpers_for(code: str) -> str:

@@ -30,7 +30,6 @@ class Kernel:
     schedule: Schedule
     parameters: Parameters
     shared_bytes: int
-    letter_bytes: int  # of scratch memory, for each block and each exchange across a grid
 
 
 def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
@@ -43,13 +42,17 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
     functions += [Function(f"{name}_finish", f"__launch_bounds__({FINISH_THREADS})", finish)] * bool(finish)
     reductions = {"ColumnSums": draft.body.trailing}
     reductions |= {f"Lap{number}": draft.totals(lap) for number, lap in enumerate(draft.vectors.laps)}
+    reductions |= {f"Bundle{number}": lap.shared for number, lap in enumerate(draft.vectors.laps)}
     states = [_state(draft, *each) for each in reductions.items() if each[1]]
     layout = shared_layout(traits, s)
     constants = {word.upper(): getattr(s, word) for word in _COUNTS.split()} | {
         "BUNDLE": traits.bundle,
+        "TILE_ROWS": s.tile_rows(traits),
         "SHIFTED": isinstance(s.mover, Shifted),
         "MAILBOX_OFFSET": BARRIER_BYTES,
         "MAILBOX_BYTES": layout.mailbox_bytes,
+        "BUNDLES_OFFSET": layout.bundles_offset,
+        "BUNDLES_BYTES": s.slots * traits.row_state_bytes,
         "SCRATCH_OFFSET": layout.scratch_offset,
         "COLUMN_PITCH": layout.column_pitch,
         "ONLY_TRANSPOSES": kind_of(traits) == "transpose",
@@ -57,7 +60,7 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
     }
     header = [f"// {s}", f"using index_t = {'long long' if draft.parameters.wide_index else 'int'};"]
     source = print_kernel(header, constants, states, draft.parameters.declarations(), functions)
-    return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes, draft.letter_bytes)
+    return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes)
 
 
 def _state(draft: Draft, name: str, reductions: list[Scalar]) -> State:

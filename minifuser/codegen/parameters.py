@@ -22,7 +22,7 @@ C_TYPES = {
     torch.bool: "bool",
 } | {dtype: str(dtype).removeprefix("torch.") for dtype in dtypes.NARROW_FLOATS}
 
-_GEOMETRY_FIELDS = Geometry._fields[:-2]
+_GEOMETRY_FIELDS = Geometry._fields[:-3]
 
 
 class Parameters:

@@ -26,6 +26,20 @@ class RunLap(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Exchange(Statement):
+    """Of the totals of the lap of this number, among all the threads of each team."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class ShareTotals(Statement):
+    """Among the rows of each bundle, after the lap of this number."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
 class EachItem(Statement):
     part: Part
     body: Block

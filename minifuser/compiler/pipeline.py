@@ -11,8 +11,14 @@ from typing import Any, TypeAlias
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.finish import finish_sums
 from minifuser.codegen.kernel import Kernel, assemble
-from minifuser.codegen.passes.collectives import exchange_totals, write_trailing_sums
+from minifuser.codegen.passes.collectives import (
+    accumulate_totals,
+    share_in_bundles,
+    wait_at_exchanges,
+    write_trailing_sums,
+)
 from minifuser.codegen.passes.edges import split_edges
+from minifuser.codegen.passes.lagging import lag_behind
 from minifuser.codegen.passes.nest import build_nest
 from minifuser.codegen.passes.registers import hoist_weights, hold_in_registers
 from minifuser.codegen.passes.shared import hold_in_shared_memory
@@ -27,6 +33,7 @@ from minifuser.errors import CompileError
 from minifuser.ir.fusion import Fusion
 from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
 from minifuser.lowering.body import Body
+from minifuser.lowering.bundles import fix_bundle
 from minifuser.lowering.lower import lower
 from minifuser.lowering.online import make_online
 from minifuser.lowering.short_runs import fold_short_run
@@ -36,14 +43,15 @@ from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
 from minifuser.scheduler.schedule import Schedule
-from minifuser.scheduler.segmenter import Segment, segment
+from minifuser.scheduler.segmenter import segment
+from minifuser.scheduler.segments import Segment
 from minifuser.specialize.concretize import ConcreteGraph, concretize
 from minifuser.specialize.facts import Bindings, Facts
 from minifuser.specialize.signature import Signature
 
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
 
-BODY_PASSES = (merge_axes, fold_short_run, order_axes)
+BODY_PASSES = (merge_axes, fold_short_run, fix_bundle, order_axes)
 STATEMENT_PASSES = (
     build_nest,
     split_edges,
@@ -52,8 +60,11 @@ STATEMENT_PASSES = (
     move_spans,
     hold_in_registers,
     read_in_steps,
-    exchange_totals,
+    accumulate_totals,
+    share_in_bundles,
     write_trailing_sums,
+    lag_behind,
+    wait_at_exchanges,
     prefetch,
     walk_tiles,
     spell_out,
@@ -117,8 +128,7 @@ class Program:
 def build_program(
     fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic, options: Options
 ) -> Program:
-    graph = concretize(fusion, signature)
-    segments = segment(graph, device, lower)
+    graph, segments = segment(concretize(fusion, signature), device, lower)
     arrangements = [arrange(each.body, graph.facts) for each in segments]
     traits = [describe_traits(arrangement) for arrangement in arrangements]
     extents = [(groups * rows, width) for groups, rows, width in (each.body.extents for each in arrangements)]

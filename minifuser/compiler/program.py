@@ -13,7 +13,7 @@ from minifuser.options import Options
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.geometry import FINISH_THREADS
 from minifuser.scheduler.problem import Traits
-from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.schedule import Grid, Lagged, Schedule
 from minifuser.specialize.concretize import ConcreteGraph
 from minifuser.specialize.facts import Guards
 from minifuser.specialize.signature import Buffer
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     shared_bytes: int
     cluster: int = 1
     cooperative: bool = False
+    blocks_per_sm: int = 1  # that a cooperative grid counts on
 
 
 class Slot(NamedTuple):
@@ -43,7 +44,6 @@ class CompiledKernel:
     entries: tuple[Entry, ...]  # the second, if there is one, finishes trailing sums
     traits: Traits
     schedule: Schedule
-    letter_bytes: int
     # The parameters: the slots behind its pointers, its scratch memory, scalar inputs, and then sizes.
     pointers: tuple[int, ...]
     written: tuple[int, ...]
@@ -86,7 +86,8 @@ def link(
 
 def _flatten(kernel: Kernel, slot_of: dict[Buffer, int]) -> CompiledKernel:
     s, parameters = kernel.schedule, kernel.parameters
-    entries = [Entry(kernel.name, s.threads, kernel.shared_bytes, s.cluster, bool(kernel.letter_bytes))]
+    needed = s.blocks_per_sm if s.walk == Lagged() else 1
+    entries = [Entry(kernel.name, s.threads, kernel.shared_bytes, s.cluster, s.blocks == Grid(), needed)]
     if state_bytes := kernel.traits.column_state_bytes:
         entries.append(Entry(kernel.name + "_finish", FINISH_THREADS, FINISH_THREADS * state_bytes))
     return CompiledKernel(
@@ -94,7 +95,6 @@ def _flatten(kernel: Kernel, slot_of: dict[Buffer, int]) -> CompiledKernel:
         tuple(entries),
         kernel.traits,
         s,
-        kernel.letter_bytes,
         tuple(slot_of[buffer] for buffer in parameters.buffers),
         tuple(slot_of[buffer] for buffer in parameters.written),
         parameters.has_scratch,

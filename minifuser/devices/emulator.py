@@ -113,7 +113,8 @@ class Emulator(Device):
 
     def function(self, module: Any, entry: Entry) -> tuple[Any, int]:
         # Each resident thread of a cooperative grid needs a stack, so those grids stay small.
-        per_sm = 1 if entry.cooperative else self.model.resident_blocks(entry.threads, entry.shared_bytes)
+        fitting = self.model.resident_blocks(entry.threads, entry.shared_bytes)
+        per_sm = entry.blocks_per_sm if entry.cooperative else fitting
         return getattr(module, "host_" + entry.name), per_sm * self.model.sms
 
     @cached_property

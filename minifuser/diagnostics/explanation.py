@@ -12,7 +12,6 @@ from minifuser.devices import nvrtc
 from minifuser.diagnostics import drawing
 from minifuser.errors import SetupError
 from minifuser.scheduler.schedule import Schedule
-from minifuser.scheduler.segmenter import footprint
 from minifuser.specialize.facts import Bindings
 
 _UNLISTED = ("input", "scalar", "constant", "output", "convert", "size_value")
@@ -89,8 +88,7 @@ def explain_program(program: Program, bindings: Bindings) -> Explanation:
     for each, traits, schedule, kernel in zip(
         program.segments, program.traits, schedules, program.kernels(bindings, schedules), strict=True
     ):
-        read = sum(map(footprint, {load.buffer for load in each.body.having("load")}))
-        written = sum(map(footprint, kernel.parameters.written))
+        read, written = each.bytes_of("load"), each.bytes_of("store")
         evaluate = program.graph.facts.compile_sizes([*kernel.parameters.sizes[:3], read, written])
         groups, rows, width, bytes_read, bytes_written = evaluate(*bindings)
         try:
@@ -107,7 +105,7 @@ def explain_program(program: Program, bindings: Bindings) -> Explanation:
                 width=width,
                 bundle=traits.bundle,
                 schedule=schedule,
-                launches=2 if traits.column_state_bytes else 1,
+                launches=each.launches,
                 bytes_read=bytes_read,
                 bytes_written=bytes_written,
                 shared_bytes=kernel.shared_bytes,

@@ -1,6 +1,7 @@
 """Merges and orders the axes of a body to suit memory, and works out how wide each access can be."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from minifuser.specialize.signature import VECTOR_BYTES
 
 ACCESSES = ("load", "store", "random")
 MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end
+MAX_TEAMS, MAX_ROW_VECTOR = 512, 8  # of a block that holds a bundle
 INDEX_LIMIT = 2**31 - 2**26  # leaves room for the threads that lie past the end of a row or of the rows
 
 
@@ -62,6 +64,8 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
     if any(_leaves_gaps(x) for x in body.large_accesses if x.op == "store"):
         widest = 1  # neighbouring threads must take neighbouring elements, or each writes a sector of its own
     row_divisor = facts.alignment([rows[-1].extent], widest) if row_votes else 1
+    if body.bundle > MAX_TEAMS:  # only vectors of rows get it into one block
+        row_divisor = math.gcd(body.bundle, MAX_ROW_VECTOR)
     column_divisor = facts.alignment([columns[-1].extent], widest) if column_votes else 1
     lead = _phase_lead(body, facts) if column_votes >= row_votes else None
     accesses = {
@@ -97,18 +101,21 @@ def merge_axes(body: Body, _facts: Facts) -> Body:
     pinned = {v for expr in exprs for v in indexing.variables(expr) if indexing.inside_quotient(v, expr)}
     substitutions: dict[Atom, Size] = {}
     levels = []
-    for level in body.levels:
-        runs = [[axis] for axis in level.axes]
-        while pair := next(
-            (p for p in itertools.permutations(runs, 2) if _adjacent(*p, forms, pinned)), None
-        ):
+    innermost = body.rows[-1:] if body.folded else ()  # the rows of a bundle must stay neighbours
+
+    def can_merge(pair: tuple[list[Axis], ...]) -> bool:
+        return pair[0][-1] not in innermost and _adjacent(pair[0], pair[1], forms, pinned)
+
+    for axes in (body.groups, body.rows, body.columns):
+        runs = [[axis] for axis in axes]
+        while pair := next(filter(can_merge, itertools.permutations(runs, 2)), None):
             runs.remove(pair[0])
             pair[1][:0] = pair[0]
         merged = [run[0] if len(run) == 1 else Axis(sizes.product(a.extent for a in run)) for run in runs]
         for run, axis in zip(runs, merged, strict=True):
             substitutions.update({**dict.fromkeys(run, 0), run[-1]: axis.expr})
         levels.append(merged)
-    return Body.over(*levels, stores=body.substitute(substitutions).stores)
+    return body.substitute(substitutions).with_axes(*levels)
 
 
 def _adjacent(

@@ -90,9 +90,9 @@ class Body:
     |---|---|
     | rows, columns | most kernels |
     | groups, rows, columns | sums over some of the rows, as for a per-sample scale |
-    | rows, a folded bundle, columns | totals that neighbouring rows share; see short_runs.py |
+    | rows, a folded bundle, columns | totals that neighbouring rows share; see bundles.py, short_runs.py |
 
-    A total runs over all the levels inside the rows, and anything may use it. Any other reduction is
+    A total runs over the columns, the bundle or both, and anything may use it. Any other reduction is
     trailing: it runs over the rows, with or without the groups, and is complete only when the kernel ends. A
     second kernel finishes it, and makes the stores that use it.
     """
@@ -127,14 +127,13 @@ class Body:
         return sum(self._walked, ())
 
     @cached_property
-    def inside_rows(self) -> frozenset[Axis]:
-        """What a total runs over."""
-        return frozenset(self.columns).union(*(level.axes for level in self.levels if level.folded))
+    def folded(self) -> tuple[Axis, ...]:
+        return tuple(axis for level in self.levels if level.folded for axis in level.axes)
 
     @property
     def bundle(self) -> int:
-        """The neighbouring rows that share each total."""
-        count = sizes.product(level.extent for level in self.levels if level.folded)
+        """The neighbouring rows that share totals, once the body is arranged."""
+        count = Level(self.folded).extent
         assert isinstance(count, int)
         return count
 
@@ -163,11 +162,11 @@ class Body:
 
     @cached_property
     def totals(self) -> list[Scalar]:
-        return [scalar for scalar in self.having("reduce") if scalar.over == self.inside_rows]
+        return [scalar for scalar in self.having("reduce") if scalar.over <= {*self.folded, *self.columns}]
 
     @cached_property
     def trailing(self) -> list[Scalar]:
-        return [scalar for scalar in self.having("reduce") if scalar.over != self.inside_rows]
+        return [scalar for scalar in self.having("reduce") if scalar not in self.totals]
 
     @cached_property
     def deferred(self) -> set[Scalar]:
@@ -186,6 +185,12 @@ class Body:
             before = max((depths[operand] for operand in scalar.operands), default=0)
             depths[scalar] = before + (scalar in self.totals)
         return depths
+
+    def runs_over_columns(self, reduction: Scalar) -> bool:
+        return not reduction.over.isdisjoint(self.columns)
+
+    def runs_over_bundle(self, reduction: Scalar) -> bool:
+        return not reduction.over.isdisjoint(self.folded)
 
     def sums_all_groups(self, reduction: Scalar) -> bool:
         return not reduction.over.isdisjoint(self.groups)

@@ -13,6 +13,7 @@ class Lap:
     values: list[Scalar]  # computed at each column
     sinks: list[Scalar]  # the stores and reductions that take those values
     carried: list[Scalar]  # costly values that a later lap needs, and gets from registers
+    shared: list[Scalar]  # the totals that a bundle then makes, of its rows' totals or of values of its rows
 
 
 def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
@@ -46,8 +47,9 @@ def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
         current = Lap(
             [x for x in row_values if x.op not in ("store", "reduce")],
             [x for x in reached if not body.per_row(x)],
-            sinks,
+            [x for x in sinks if x not in body.totals or body.runs_over_columns(x)],
             [],
+            [x for x in sinks if body.runs_over_bundle(x)],
         )
         for value in current.values:
             if value in computed_in and value not in computed_in[value].carried:

@@ -13,6 +13,7 @@ from minifuser.ir.sizes import Size
 from minifuser.ir.table import Table
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.bundles import nest_totals
 from minifuser.lowering.indexing import Axis, Index, Mask, Variable
 from minifuser.lowering.paths import count_paths
 from minifuser.lowering.placement import Placement
@@ -79,6 +80,8 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
         dict.fromkeys(scalar.over for scalar in reductions), key=lambda over: axes[-1] not in over
     )
     reason = "it reduces other axes than the kernel does"
+    if any(len(scalar.axes | scalar.over) < len(axes) for scalar in reductions):
+        choices, reason = [], "a reduction over a smaller tensor would be repeated"
     for reduced in choices:
         preserved = {scalar.axes - reduced for scalar in reductions if scalar.over != reduced} - {frozenset()}
         if len(preserved) > 1 or any(other != reduced and other & reduced for other in choices):
@@ -96,9 +99,11 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
         ):
             return body
         reason = "it needs a sum over rows, which is complete only when the kernel ends"
-    if choices:
+    if not reductions:
+        return Body.over((), axes, stores=stores)
+    if (nested := nest_totals(axes, stores)) is None:
         raise Refusal(reason)
-    return Body.over((), axes, stores=stores)
+    return nested
 
 
 class _Walk:
@@ -221,14 +226,13 @@ class _Walk:
         inner = self._placed_index(source)
         if index != tuple(0 if dim in dims else position for dim, position in enumerate(inner)):
             raise Refusal("it needs the result of a reduction from another row")
-        if len(indexing.variables(*inner)) < len(self.placement.axes):
-            raise Refusal("a reduction over a smaller tensor would be repeated")
         terms = [(yield source, inner, ())]
         if COMBINERS[combiner].indexed:
             position = indexing.flatten([inner[dim] for dim in dims], [source.shape[dim] for dim in dims])
             terms.append(self._scalar("index", torch.int64, index=position))
         over = frozenset(axis for dim in dims for axis in self.placement.digits(source, dim))
-        row = indexing.flatten_axes([axis for axis in self.placement.axes if axis not in over])
+        kept = indexing.variables(*inner) - over
+        row = indexing.flatten_axes([axis for axis in self.placement.axes if axis in kept])
         if node.label == "mean":
             return self._mean(source, sizes.product(source.shape[dim] for dim in dims), terms, row, over)
         reduction = self._scalar("reduce", source.dtype, terms, combiner, row, over=over)

@@ -10,16 +10,29 @@ The moments also tell whether v is constant, so a mean of v beside them needs on
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
 
+from minifuser.ir.graph import topological
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.indexing import variables
+
+
+def _is_common(body: Body, value: Scalar) -> bool:
+    """Whether all the rows of a bundle have the same."""
+    return all(
+        body.runs_over_bundle(x) if x.op == "reduce" else body.rows[-1] not in variables(x.index, *x.mask)
+        for x in topological([value], lambda x: x.op == "reduce")
+    )
 
 
 def _online_form(body: Body, reduction: Scalar) -> str | None:
     """The accumulator that could take the place of `reduction`."""
-    if reduction not in body.totals or reduction.detail != "Sum" or not reduction.dtype.is_floating_point:
+    if not body.runs_over_columns(reduction) or reduction.detail != "Sum":
+        return None
+    if not reduction.dtype.is_floating_point:
         return None
     term = reduction.operands[0]
     square = term.op == "mul" and term.operands[0] is term.operands[1]
@@ -28,13 +41,17 @@ def _online_form(body: Body, reduction: Scalar) -> str | None:
     value, centre = term.operands[0].operands
     if not body.per_row(centre) or body.depths[centre] <= body.depths[value]:
         return None
+    if body.runs_over_bundle(reduction) and not _is_common(body, centre):
+        return None
     return "Moments" if square else "ExpSum"
 
 
 def make_online(body: Body) -> Body:
     forms = {x: form for x in body.totals if (form := _online_form(body, x))}
-    with_moments = {x.operands[0].operands[0].operands[0] for x, form in forms.items() if form == "Moments"}
-    states: dict[tuple[str, Scalar], Scalar] = {}
+    with_moments = {
+        (x.operands[0].operands[0].operands[0], x.over) for x, form in forms.items() if form == "Moments"
+    }
+    states: dict[Hashable, Scalar] = {}
 
     def change(old: Scalar, new: Scalar) -> Scalar:
         if old.op != "field":
@@ -43,12 +60,14 @@ def make_online(body: Body) -> Body:
 
         def field(accumulator: str, value: Scalar, name: str) -> Scalar:
             state = replace(reduction, operands=(value,), detail=accumulator)
-            return Scalar("field", new.dtype, (states.setdefault((accumulator, value), state),), name)
+            return Scalar(
+                "field", new.dtype, (states.setdefault((accumulator, value, was.over), state),), name
+            )
 
         def apply(function: str, *operands: Scalar) -> Scalar:
             return Scalar(function, new.dtype, operands)
 
-        if was.detail == "Mean" and was in body.totals and was.operands[0] in with_moments:
+        if was.detail == "Mean" and (was.operands[0], was.over) in with_moments:
             value = reduction.operands[0]
             if old.detail == "value":
                 return field("PairSum", value, "value")

@@ -30,7 +30,12 @@ class Placement:
                     self._edges[node, dim].append((own, operand, theirs))
                 for dim in theirs:
                     self._edges[operand, dim].append((theirs, node, own))
-        self._spread(anchor, {dim: (Axis(size),) for dim, size in enumerate(anchor.shape) if size != 1})
+        self.extend(anchor)
+
+    def extend(self, node: Node) -> None:
+        """Gives new axes to the dims of `node` that have none."""
+        free = (dim for dim, size in enumerate(node.shape) if size != 1 and (node, dim) not in self._placed)
+        self._spread(node, {dim: (Axis(node.shape[dim]),) for dim in free})
 
     @property
     def axes(self) -> list[Axis]:

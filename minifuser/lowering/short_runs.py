@@ -27,6 +27,8 @@ def fold_short_run(body: Body, facts: Facts) -> Body:
     if pair is None:
         return body
     outer, short = pair
+    if body.folded and short is not body.rows[-1]:
+        return body
     bundled = bool(body.totals) and short in body.columns
     if body.totals:
         columns = [axis for axis in body.columns if axis is not short]
@@ -38,11 +40,7 @@ def fold_short_run(body: Body, facts: Facts) -> Body:
         return body
     if not _pays(body, short, columns, bundled, facts):
         return body
-    bundle = []
-    if bundled:
-        facts.equal(short.extent, run := facts.example(short.extent))
-        bundle = [Axis(run)]
-    return _fold(body, outer, short, bundle, columns)
+    return _fold(body, outer, short, (Axis(short.extent),) if bundled else body.folded, columns)
 
 
 def _innermost_pair(body: Body) -> tuple[Axis, Axis] | None:
@@ -74,13 +72,13 @@ def _pays(body: Body, short: Axis, columns: list[Axis], bundled: bool, facts: Fa
     )
 
 
-def _fold(body: Body, outer: Axis, short: Axis, bundle: list[Axis], columns: list[Axis]) -> Body:
+def _fold(body: Body, outer: Axis, short: Axis, bundle: tuple[Axis, ...], columns: list[Axis]) -> Body:
     def restrict(old: Scalar, scalar: Scalar) -> Scalar:
-        if scalar.op == "reduce":
-            return replace(scalar, over=frozenset(bundle + columns))
+        if short in scalar.over:
+            return replace(scalar, over=scalar.over - {short} | {*bundle})
         missing = {outer, short} - old.axes
         if scalar.op == "store" and len(missing) == 1:  # the first row that holds an element writes it
-            return replace(scalar, mask=(-missing.pop().expr,))
+            return replace(scalar, mask=(*scalar.mask, -missing.pop().expr))
         return scalar
 
     folded = Axis(outer.extent * short.extent)

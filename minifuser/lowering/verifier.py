@@ -44,10 +44,12 @@ def _faults(body: Body, own: frozenset[Axis], x: Scalar) -> Iterator[str]:
             yield "needs a trailing sum in a lap, before it is complete"
     if x.op == "field" and x.detail not in x.operands[0].combiner.fields:
         yield f"reads {x.detail}, which {x.operands[0].detail} does not offer"
-    if x.op == "reduce" and not (
-        x.over and x.over in (body.inside_rows, {*body.rows}, own - {*body.columns})
-    ):
-        yield "does not run over whole levels"
+    if x.op == "reduce":
+        columns, bundle = {*body.columns}, {*body.folded}
+        if not (x.over and x.over in (columns, bundle, columns | bundle, {*body.rows}, own - columns)):
+            yield "does not run over whole levels"
+        if x.over == bundle and not all(map(body.per_row, x.operands)):
+            yield "takes one term from each row, but they vary along it"
     if x.op == "store" and not x.axes <= used:
         yield "writes values that differ to one address"
 

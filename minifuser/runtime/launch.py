@@ -53,8 +53,7 @@ class LoadedProgram:
             if groups * rows * width > MAX_ELEMENTS:
                 raise InputError(f"expected tensors of at most 2^48 elements, got {groups * rows * width}")
             geometry = launch_geometry(kernel.traits, kernel.schedule, resident_blocks, groups, rows, width)
-            scratch = groups * geometry.chunks * width * kernel.traits.column_state_bytes
-            scratch += geometry.grid * kernel.letter_bytes * kernel.traits.exchanges
+            scratch = geometry.scratch_bytes
             reaches = (*reaches, scratch) if scratch else reaches
             main, finish = launcher(functions[0], kernel.entries[0], geometry.grid, reaches), None
             if geometry.finish_grid:

@@ -2,7 +2,7 @@
 
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.problem import Problem
-from minifuser.scheduler.resources import has_owners, shared_layout
+from minifuser.scheduler.resources import shared_layout
 from minifuser.scheduler.schedule import Held, OneBlock, Resident, Rules, Schedule
 
 
@@ -25,8 +25,7 @@ def _common_rules(s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
         "a team divides its warps evenly": in_warp.bit_count() == 1 and s.lanes % in_warp == 0,
         "a team takes one vector of rows at a time": (rows.items, rows.blocks) == (1, OneBlock()),
         "vectors divide the innermost rows": traits.row_divisor % s.row_vector == 0,
-        "a block's owners add up whole bundles": traits.bundle == 1
-        or (has_owners(traits, s) and s.slots % traits.bundle == 0),
+        "a block has room for a bundle": s.tile_rows(traits) > 0,
         "trailing sums stay in one thread's registers": not traits.column_state_bytes or keeps_columns,
         "the blocks fit an SM": shared <= device.shared_bytes
         and s.blocks_per_sm <= device.resident_blocks(s.threads, shared),

@@ -27,6 +27,7 @@ class Traits:
     bundle: int  # see `Body`
     exchanges: int  # totals that wait for one another
     online_exchanges: int  # the same, with online statistics
+    summing_laps: tuple[int, int]  # those whose totals run over the columns: without and with them
     reading_laps: int  # laps over the columns, with online statistics
     streamed: tuple[Access, ...]  # loads that differ from row to row and from column to column
     stageable: tuple[Access, ...]  # those of them that an asynchronous copy could fetch
@@ -89,7 +90,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
     online = make_online(body)
     plain_laps, online_laps = split_laps(body, carry=True), split_laps(online, carry=True)
     exchanged = [
-        [sink for sink in each.sinks if sink in version.totals]
+        [total for total in version.totals if total in each.sinks or total in each.shared]
         for version, laps in ((body, plain_laps), (online, online_laps))
         for each in laps
     ]
@@ -100,6 +101,9 @@ def describe_traits(arrangement: Arrangement) -> Traits:
 
     def spanned(moves: Sequence[Scalar]) -> tuple[Access, ...]:
         return tuple(access for access in accesses(moves) if arrangement.dense and access.in_phase)
+
+    def summing(version: Body, laps: list[Lap]) -> int:
+        return sum(any(x in version.totals for x in each.sinks) for each in laps)
 
     stageable = [load for load in read if is_stageable(body, load)]
     return Traits(
@@ -114,6 +118,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         bundle=body.bundle,
         exchanges=max(body.depths.values()),
         online_exchanges=max(online.depths.values()),
+        summing_laps=(summing(body, plain_laps), summing(online, online_laps)),
         reading_laps=sum(bool(each.sinks) for each in online_laps),
         streamed=accesses([load for load in read if is_streamed(body, load)]),
         stageable=accesses(stageable),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from minifuser.lowering.arrange import Access
 from minifuser.scheduler.device import WARP
 from minifuser.scheduler.problem import Traits
-from minifuser.scheduler.schedule import Grid, Resident, Schedule, Shifted, Spans, round_up
+from minifuser.scheduler.schedule import Grid, Lagged, Once, Schedule, Shifted, Spans, round_up
 from minifuser.specialize.signature import VECTOR_BYTES
 
 BARRIER_BYTES = 16  # two mbarriers, at the start of shared memory
@@ -68,16 +68,19 @@ def stage_bytes(traits: Traits, schedule: Schedule) -> int:
 def has_owners(traits: Traits, s: Schedule) -> bool:
     """Whether one thread combines each row's accumulators for all, at the price of a second barrier."""
     many_senders = isinstance(s.blocks, Grid) or s.warps * s.cluster > FEW_SENDERS
-    return (traits.bundle > 1 or (many_senders and s.row_vector > 1)) and s.lanes >= s.row_vector
+    is_crowded = s.row_vector > 1 or (traits.bundle > 1 and s.across_rows)
+    return many_senders and is_crowded and s.lanes >= s.row_vector
 
 
 def letter_bytes(traits: Traits, schedule: Schedule) -> int:
-    """Of global memory, for each block and each exchange across a grid."""
-    return round_up(schedule.slots * traits.row_state_bytes, 8) * isinstance(schedule.blocks, Grid)
+    """Of global memory, for each block and each exchange across a grid; or for each piece, with marks."""
+    letter = round_up(schedule.slots * traits.row_state_bytes, 8) * isinstance(schedule.blocks, Grid)
+    return letter * (2 if isinstance(schedule.walk, Lagged) else 1)
 
 
 class SharedLayout(NamedTuple):
     mailbox_bytes: int  # two take turns, if there is more than one exchange
+    bundles_offset: int  # of two more, for the totals of bundles
     scratch_offset: int  # the stages; after the last tile, the teams' trailing sums
     column_pitch: int
     total_bytes: int
@@ -87,11 +90,12 @@ def shared_layout(traits: Traits, s: Schedule) -> SharedLayout:
     owners, is_grid = has_owners(traits, s), isinstance(s.blocks, Grid)
     senders = max(s.warps + s.cluster, is_grid * s.threads // s.slots) if owners else s.warps * s.cluster
     mailbox = round_up((senders > 1) * senders * s.slots * traits.row_state_bytes, VECTOR_BYTES)
-    exchanges = traits.online_exchanges if s.online else traits.exchanges
-    used_again = exchanges > 1 or isinstance(s.walk, Resident) or (is_grid and not owners)
-    offset = round_up(BARRIER_BYTES + (2 if used_again else 1) * mailbox, LINE_BYTES)
+    used_again = traits.summing_laps[s.online] > 1 or s.walk != Once() or (is_grid and not owners)
+    bundles_offset = BARRIER_BYTES + (2 if used_again else 1) * mailbox
+    offset = round_up(bundles_offset + (traits.bundle > 1) * 2 * s.slots * traits.row_state_bytes, LINE_BYTES)
     columns = s.block_columns + isinstance(s.mover, Shifted) * s.vector
     pitch = (columns + columns // WARP) | 1  # padded against bank conflicts
     staged = s.stages * stage_bytes(traits, s) + sum(staged_stores(traits, s).values()) * s.items * s.threads
     scratch = max(staged, s.teams * pitch * traits.column_state_bytes)
-    return SharedLayout(mailbox, offset, pitch, offset + scratch if mailbox or scratch else 0)
+    is_used = mailbox or scratch or traits.bundle > 1
+    return SharedLayout(mailbox, bundles_offset, offset, pitch, offset + scratch if is_used else 0)

@@ -6,8 +6,9 @@ only the settings that make sense for it, and states its own rules. docs/glossar
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from minifuser.lowering.arrange import Access
 from minifuser.scheduler.device import WARP, DeviceModel
@@ -53,10 +54,12 @@ class Grid(Blocks):
     """A slice of a cooperative grid, which exchanges through global memory."""
 
     def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        if isinstance(s.walk, Lagged):
+            return {}
         rereads = isinstance(s.hold, Reread) and isinstance(s.walk, Once)
         return {
             "a grid shares a reduction, and rereads its one row": rereads and problem.traits.exchanges > 0,
-            "a grid that exchanges is resident": problem.rows <= device.sms * s.slots,
+            "a grid that exchanges is resident": problem.rows <= device.sms * s.tile_rows(problem.traits),
         }
 
 
@@ -85,6 +88,25 @@ class Resident(Walk):
 
 
 @dataclass(frozen=True)
+class Lagged(Walk):
+    """For rows too large for a cluster. The blocks of a resident grid take pieces of rows in turn. Each
+    fetches one piece, sums the one before, and finishes the one that it summed `ROUNDS` earlier."""
+
+    ROUNDS: ClassVar[int] = 2  # with one, a row that straddles two rounds holds up the second
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        traits, pieces = problem.traits, -(-problem.width // max(1, s.block_columns))
+        layout = s.blocks, s.hold, s.mover, s.row_vector, s.fastest
+        return {
+            "pieces run along a row, and wait in shared memory": s.items > 0
+            and layout == (Grid(), Shared(), Aligned(), 1, "columns"),
+            "a lagging piece waits for one exchange": traits.summing_laps[s.online] == 1,
+            "all of a row is summed before a piece waits": pieces
+            <= self.ROUNDS * s.blocks_per_sm * device.sms,
+        }
+
+
+@dataclass(frozen=True)
 class Hold(Choice):
     """Where a row waits between laps."""
 
@@ -102,7 +124,8 @@ class Held(Hold):
     hoist: bool = False  # values that all rows share are loaded once, into registers
 
     def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
-        return {"the items of a held row just cover it": s.items == s.items_to_cover(problem.width)}
+        covers = s.blocks == Grid() or s.items == s.items_to_cover(problem.width)
+        return {"the items of a held row just cover it": covers}
 
 
 @dataclass(frozen=True)
@@ -113,6 +136,8 @@ class Registers(Held):
 @dataclass(frozen=True)
 class Shared(Held):
     def stages(self, walk: Walk) -> int:
+        if isinstance(walk, Lagged):
+            return 2 + walk.ROUNDS
         return 1 + (walk.prefetch if isinstance(walk, Resident) else 0)
 
     def candidates(self, traits: Traits) -> tuple[Access, ...]:
@@ -187,6 +212,7 @@ class Spans(Mover):
         return {
             "a span is dense, and starts at an aligned address": bool(traits.span_loads) and is_aligned,
             "a span waits in one block's shared memory": is_local,
+            "a span has a row for each team": s.tile_rows(traits) == s.teams,
             "a span is taken an element at a time": (s.vector, s.row_vector, s.fastest) == (1, 1, "columns"),
         }
 
@@ -279,8 +305,12 @@ class Schedule(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """The rows of a tile."""
+        """The rows that a block has room for."""
         return self.teams * self.row_vector
+
+    def tile_rows(self, traits: Traits) -> int:
+        """Those that it takes: whole bundles. Any further teams are idle, and only fill a warp."""
+        return self.slots - self.slots % math.lcm(traits.bundle, self.row_vector)
 
     @property
     def block_columns(self) -> int:

@@ -5,22 +5,27 @@ together, or else starts a new one. The pointwise values that a root needs are c
 unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 from minifuser.errors import CompileError
 from minifuser.ir import dtypes, sizes
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Size
-from minifuser.lowering.body import Body
 from minifuser.lowering.inplace import can_write_in_place
 from minifuser.lowering.lower import Refusal
 from minifuser.scheduler import cuts
 from minifuser.scheduler.device import DeviceModel
-from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
-from minifuser.scheduler.problem import state_bytes
+from minifuser.scheduler.partial_reductions import split_reductions
+from minifuser.scheduler.regrouping import join_neighbours, write_later
+from minifuser.scheduler.segments import (
+    UNRELATED,
+    Lowering,
+    Segment,
+    SegmentBuilder,
+    broadcast_later,
+    footprint,
+)
 from minifuser.specialize.concretize import ConcreteGraph
 from minifuser.specialize.layout import dense_strides
 from minifuser.specialize.signature import Buffer
@@ -29,49 +34,47 @@ from minifuser.specialize.simplify import VIEWS, is_exact
 MAX_CANDIDATES = 4  # the earlier kernels that a root tries
 MAX_RECOMPUTED = 48  # values; a longer chain is stored even if that moves more bytes
 MAX_RECOMPUTED_COSTLY = 3  # exponentials, divisions and the like; more would outlast the loads
-MIN_ROWS_PER_GROUP = 8  # with fewer, partial sums are about as large as what they sum
-
-Lowering: TypeAlias = Callable[[ConcreteGraph, Mapping[Node, Buffer], Mapping[Node, Buffer]], Body]
-
-
-@dataclass(eq=False)
-class Segment:
-    targets: dict[Node, Buffer]
-    sources: dict[Node, Buffer]  # what it loads of earlier segments' targets
-    nodes: list[Node]  # what it computes
-    body: Body
-    reason: str = ""  # why it is not part of an earlier segment
+SMALL_ELEMENTS = 1 << 20  # a kernel with fewer takes about as long as its launch
+LAUNCH_BYTES = 4 << 20  # that memory could move in the time of a launch
 
 
-def segment(graph: ConcreteGraph, device: DeviceModel, lower: Lowering) -> list[Segment]:
-    """`lower` gives the body that stores some nodes and loads others, or raises `Refusal`."""
-    return _Segmenter(graph, device, lower).run()
+def segment(
+    graph: ConcreteGraph, device: DeviceModel, lower: Lowering
+) -> tuple[ConcreteGraph, list[Segment]]:
+    """`lower` gives the body that stores some nodes and loads others, or raises `Refusal`. The graph that
+    comes back has some reductions split, if that moves fewer bytes."""
+    spread = broadcast_later(graph)
+    whole = _Segmenter(graph, SegmentBuilder(graph, device, lower, spread)).run()
+    if len(whole) > 1 and (split := split_reductions(graph, spread)):
+        in_parts = _Segmenter(split, SegmentBuilder(split, device, lower, broadcast_later(split))).run()
+        if graph.facts.less(_cost(in_parts), _cost(whole)):
+            return split, in_parts
+    return graph, whole
+
+
+def _cost(segments: list[Segment]) -> Size:
+    return sizes.total(x.bytes_of("load") + x.bytes_of("store") + x.launches * LAUNCH_BYTES for x in segments)
 
 
 @dataclass
 class _Segmenter:
     graph: ConcreteGraph
-    device: DeviceModel
-    lower: Lowering
+    build: SegmentBuilder
     segments: list[Segment] = field(default_factory=list)
     buffers: dict[Node, Buffer] = field(default_factory=dict)
     owner: dict[Node, int] = field(default_factory=dict)  # the segment that stores a node
     seen_by: dict[Node, set[int]] = field(default_factory=dict)  # those that compute or load it
     refused: set[tuple[Node, Segment]] = field(default_factory=set)  # stores that a segment cannot add
     newly_seen: list[Node] = field(default_factory=list)
-    broadcast_later: set[Node] = field(default_factory=set)
 
     def run(self) -> list[Segment]:
         results = self.graph.results
-        for node in reversed(topological(results)):
-            grows = node.op in ("elementwise", "expand")
-            for operand in () if node.op == "reduce" else node.operands:
-                if node in self.broadcast_later or (grows and operand.shape != node.shape):
-                    self.broadcast_later.add(operand)
         try:
-            self.segments.append(self._lower({node: self._buffer(node) for node in results}, {}))
+            self.segments.append(self.build({node: self._buffer(node) for node in results}, {}))
         except Refusal:
             self._place_in_order(topological(results))
+            for improve in (join_neighbours, write_later):
+                self.segments = improve(self.segments, self.build)
         self._protect_inputs()
         return self._without_dead_stores()
 
@@ -86,25 +89,6 @@ class _Segmenter:
         return Buffer(
             "temporary", 0, dtype, node.shape, dense_strides(node.shape, self.graph.layouts.dim_order(node))
         )
-
-    def _lower(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
-        if not targets:
-            return Segment({}, {}, [], Body.over((), (), stores=()))
-        body, facts = self.lower(self.graph, targets, sources), self.graph.facts
-        if body.trailing:
-            _, rows, width = body.extents
-            late = (
-                target for target, store in zip(targets, body.stores, strict=True) if store in body.deferred
-            )
-            if not self.broadcast_later.isdisjoint(late):
-                raise Refusal("it reduces other axes, and the kernel that uses it can compute it for free")
-            if facts.less(column_sum_capacity(state_bytes(body.trailing), self.device), width):
-                raise Refusal("its sums over rows are too wide to stay on chip")
-            if body.groups and facts.less(rows, MIN_ROWS_PER_GROUP):
-                raise Refusal("its partial sums would move more bytes than reading the input again")
-        reached = topological(targets, sources.__contains__)
-        loaded = {node: sources[node] for node in reached if node in sources}
-        return Segment(targets, loaded, [node for node in reached if node not in sources], body)
 
     def _cone(self, root: Node) -> list[Node]:
         return topological([root], self.owner.__contains__)
@@ -158,8 +142,8 @@ class _Segmenter:
         self._store_what_pays(root, before=max(related, default=0))
         needs = [self.owner[node] for node in self._cone(root) if node in self.owner]
         last = len(self.segments) - 1
-        if last >= 0 and not (root.shape and self.segments[last].body.axes):
-            related.add(last)  # a small value rides along with anything that it lines up with
+        if last >= 0 and last not in related and self._can_ride_along(root, self.segments[last]):
+            related.add(last)
         candidates = sorted((i for i in related.union(needs) if i >= max(needs, default=0)), reverse=True)
         for index in candidates[:MAX_CANDIDATES]:
             try:
@@ -168,10 +152,18 @@ class _Segmenter:
                 reason = reason or f"{_name(root)}: {refusal}"
         return self._start(root, reason)
 
+    def _can_ride_along(self, root: Node, last: Segment) -> bool:
+        """Small work saves a launch in any kernel that it lines up with."""
+        if not (root.shape and last.body.axes):
+            return True
+        alike = (x.operands[0].shape for x in last.targets if x.op == "reduce" and x.shape == root.shape)
+        shape = root.operands[0].shape
+        return shape in alike and self.graph.facts.less(sizes.product(shape), SMALL_ELEMENTS)
+
     def _start(self, root: Node, reason: str) -> None:
         self._store_what_pays(root, before=len(self.segments))
-        started = self._lower({root: self._buffer(root)}, self._sources(root, len(self.segments)))
-        started.reason = reason or "it shares no tensor with an earlier kernel" * bool(self.segments)
+        started = self.build({root: self._buffer(root)}, self._sources(root, len(self.segments)))
+        started.reason = reason or UNRELATED * bool(self.segments)
         self.segments.append(started)
         self._record(len(self.segments) - 1, root)
 
@@ -182,7 +174,7 @@ class _Segmenter:
         old = self.segments[index]
         sources = self._sources(root, index) | old.sources
         self.segments[index] = replace(
-            self._lower(old.targets | {root: self._buffer(root)}, sources), reason=old.reason
+            self.build(old.targets | {root: self._buffer(root)}, sources), reason=old.reason
         )
         self._record(index, root)
 
@@ -242,11 +234,12 @@ class _Segmenter:
         """An update that some read might see goes to a temporary, and is copied in at the end."""
         copies = []
         last_reader = {x.buffer: n for n, each in enumerate(self.segments) for x in each.body.having("load")}
+        writer = {node: n for n, each in enumerate(self.segments) for node in each.targets}
         for update in self.graph.results:
             target = update.attrs["buffer"]
             if target.role != "input":
                 continue
-            index = self.owner.get(update, 0)
+            index = writer[update]
             old = self.segments[index]
             if (
                 last_reader.get(target, index) <= index
@@ -258,11 +251,11 @@ class _Segmenter:
                 "temporary", 0, target.dtype, update.shape, dense_strides(update.shape, range(update.ndim))
             )
             self.segments[index] = replace(
-                self._lower(old.targets | {update: detour}, old.sources), reason=old.reason
+                self.build(old.targets | {update: detour}, old.sources), reason=old.reason
             )
             waiting = Node("input", (), update.shape, update.dtype, {"buffer": detour})
             self.graph.layouts.infer(waiting)
-            copy = self._lower({Node("output", [waiting], update.shape, update.dtype, {}): target}, {})
+            copy = self.build({Node("output", [waiting], update.shape, update.dtype, {}): target}, {})
             copies.append(
                 replace(copy, reason=f"input {target.position} can be written only once all have read it")
             )
@@ -277,12 +270,6 @@ class _Segmenter:
                 alive.append(replace(each, body=replace(each.body, stores=stores)))
                 loaded.update(load.buffer for load in alive[-1].body.having("load"))
         return alive[::-1]
-
-
-def footprint(buffer: Buffer) -> Size:
-    """Its distinct bytes."""
-    moving = (size for size, stride in zip(buffer.shape, buffer.strides, strict=True) if stride != 0)
-    return sizes.product(moving) * buffer.dtype.itemsize
 
 
 def _name(root: Node) -> str:

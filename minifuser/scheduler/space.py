@@ -11,6 +11,7 @@ from minifuser.scheduler.resources import stage_bytes
 from minifuser.scheduler.schedule import (
     Aligned,
     Grid,
+    Lagged,
     Mover,
     Once,
     Registers,
@@ -22,6 +23,7 @@ from minifuser.scheduler.schedule import (
     Spans,
     Streamed,
     cluster_of,
+    round_up,
 )
 
 MAX_ELEMENTS_PER_THREAD = 256
@@ -50,10 +52,14 @@ def _layouts(problem: Problem) -> Iterator[Schedule]:
     for (vector, row_vector, mover), threads in itertools.product(vectors, (64, 128, 256, 512, 1024)):
         base = Schedule().split(vector=vector, row_vector=row_vector)
         for lanes in (1 << power for power in range(threads.bit_length())):
-            if traits.bundle > 1:
+            if traits.bundle > 1 and traits.columns_contiguous and not traits.transposed:
+                teams = round_up(max(traits.bundle, threads // lanes), max(1, WARP // lanes))
+                if lanes * vector < 2 * problem.width and teams * lanes < 2 * threads:
+                    yield base.split(lanes=lanes, teams=teams)._replace(mover=mover)
+            elif traits.bundle > 1:
                 teams = threads // lanes * (traits.bundle // math.gcd(traits.bundle, row_vector))
                 fitting = max(row_vector, min(threads // teams, -(-problem.width // vector)))
-                if teams * row_vector <= MAX_BUNDLED_SLOTS:
+                if teams * row_vector <= max(MAX_BUNDLED_SLOTS, traits.bundle):
                     yield base.split(lanes=fitting, teams=teams)._replace(fastest="rows")
             elif lanes * vector < 2 * problem.width or lanes == 1:
                 block = base.split(lanes=lanes, teams=threads // lanes)._replace(mover=mover)
@@ -86,6 +92,10 @@ def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator
                 if traits.reading_laps > 1 and (step_bytes := stage_bytes(traits, reread)):
                     kept = (device.shared_bytes * eighths // 8 // step_bytes for eighths in (3, 5, 6))
                     yield from (reread._replace(hold=Reread(steps)) for steps in kept)
+        if cluster == 1 and traits.reading_laps > 1 and traits.stageable:
+            lagged = team.split(blocks=Grid())._replace(walk=Lagged(), hold=Shared())
+            for items, blocks_per_sm in itertools.product((1, 2, 3, 4, 6, 8), (1, 2, 3)):
+                yield lagged.split(items=items)._replace(blocks_per_sm=blocks_per_sm)
         held = team.covering(problem.width)
         if held.items * base.vector * base.row_vector > MAX_ELEMENTS_PER_THREAD:
             continue

@@ -1,6 +1,7 @@
 """Small kernels of every layout, and a few of their legal schedules that between them have every feature."""
 
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from minifuser.compiler.pipeline import build_program
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.resources import has_owners
-from minifuser.scheduler.schedule import Held, OneBlock, Resident, Shifted, Spans
+from minifuser.scheduler.schedule import Held, Lagged, OneBlock, Resident, Shifted, Spans
 from minifuser.scheduler.space import legal_schedules
 from minifuser.specialize.signature import Context, describe
 from tests.support import DEVICE, build, randn
@@ -76,6 +77,33 @@ def group_norm(output_format):
     return fused, formula, [x, randn(40, seed=1), randn(40, seed=2)]
 
 
+def group_norm_backward(shape, groups, dtype, layout=torch.contiguous_format):
+    """Without the sums over samples, which take a kernel of their own."""
+    x, dy = (randn(*shape, dtype=dtype, seed=seed).contiguous(memory_format=layout) for seed in (0, 1))
+    variance, mean = torch.var_mean(x.double().reshape(shape[0], groups, -1), 2, correction=0)
+    return (
+        lambda dy, x, mean, rstd, w: mf.group_norm_backward(dy, x, groups, mean, rstd, w).grad_input,
+        lambda dy, x, _, __, w: gradients(lambda x: F.group_norm(x.contiguous(), groups, w), dy, x),
+        [dy, x, mean.float(), (variance + 1e-5).rsqrt().float(), randn(shape[1], dtype=dtype, seed=2)],
+    )
+
+
+def spelled_out(formula, *inputs):
+    return partial(formula, mf), partial(formula, torch), list(inputs)
+
+
+def response_norm(ops, x):
+    size = ops.sqrt(ops.sum(x * x, 1, True))
+    return x * (size / ops.mean(size, 2, True)), ops.argmax(size, 2)
+
+
+def norm_then_blocks(ops, x, w):
+    centered = x - ops.mean(x, (1, 2), True)
+    y = centered * ops.rsqrt(ops.mean(centered * centered, (1, 2), True)) * w
+    scale = ops.amax(ops.abs(y), 2, True)
+    return y / scale, scale
+
+
 CASES = {
     "forward": layer_norm(37, 520, bf16),
     "forward_odd": layer_norm(21, 203, torch.float32),
@@ -87,6 +115,12 @@ CASES = {
     "backward_narrow": layer_norm_backward(301, 10, bf16),
     "bundles": group_norm(torch.channels_last),
     "bundles_both_ways": group_norm(torch.contiguous_format),
+    "nested": group_norm_backward((3, 12, 20, 28), 4, bf16),
+    "nested_odd": group_norm_backward((2, 10, 9, 15), 2, torch.float32),
+    "nested_across_rows": group_norm_backward((3, 40, 6, 12), 4, torch.float32, torch.channels_last),
+    "large_bundles": spelled_out(response_norm, randn(3, 50, 104)),
+    "blocks_of_a_norm": spelled_out(norm_then_blocks, randn(5, 13, 32), randn(13, 32, seed=1)),
+    "long_rows": spelled_out(lambda ops, x: ops.softmax(x, 1), randn(7, 3000)),
     "grouped_sums": grouped_sums(70),
     "softmax_long": (lambda x: mf.softmax(x, 1), lambda x: x.softmax(1), [randn(3, 4099, dtype=bf16) * 8]),
     "argmax_split_axes": (
@@ -114,6 +148,8 @@ def features(s, traits):
     yield "owners", has_owners(traits, s), team
     yield "spans", has_spans, s.stages if has_spans else 0, is_resident
     yield "bundles", traits.bundle > 1, team, s.threads % 32 == 0
+    yield "idle teams", s.tile_rows(traits) < s.slots, s.tile_rows(traits) == traits.bundle
+    yield "lagged", *((s.warps > 1, s.blocks_per_sm > 1) if s.walk == Lagged() else ())
     yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
     yield "hoist", isinstance(s.hold, Held) and s.hold.hoist, is_resident

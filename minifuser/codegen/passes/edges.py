@@ -27,7 +27,7 @@ def split_edges(draft: Draft, statements: Block) -> Block:
         return statements
     assert draft.arrangement.phase is not None
     first, pitch = map(draft.parameters.size, draft.arrangement.phase)
-    row = "group * p.rows + " * bool(draft.body.groups) + "chunk * TEAMS + team"
+    row = "group * p.rows + " * bool(draft.body.groups) + "chunk * TILE_ROWS + team"
     bounds = (
         Comment("Whole vectors cover the columns from `head` to `end`, the same for all the rows of a team."),
         Let("const int", "head", f"-(unsigned({first}) + unsigned({row}) * unsigned({pitch})) % VECTOR"),

@@ -3,7 +3,7 @@
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.elements import lap_work, row_loads, row_stores, row_values
 from minifuser.codegen.tree import Block, Comment, Let, block, guarded
-from minifuser.codegen.work import EachTile, Fetch, RunLap
+from minifuser.codegen.work import EachTile, Fetch, RunLap, ShareTotals
 from minifuser.scheduler.schedule import Grid, Schedule, Streamed
 
 
@@ -13,11 +13,14 @@ def build_nest(draft: Draft, _: Block) -> Block:
         work += block(Comment(), row_values(draft, lap.row_values))
         if lap.sinks:
             work += (RunLap(number, lap_work(draft, draft.vectors, number)),)
+        if lap.shared:
+            work += (ShareTotals(number),)
     work += guarded(["row_live", "lane == 0", "rank == 0"], row_stores(draft))
+    row, is_live = "(tile * TEAMS + team) * ROW_VECTOR", "row < p.rows"
+    if draft.schedule.tile_rows(draft.traits) < draft.schedule.slots:
+        row, is_live = "tile * TILE_ROWS + team * ROW_VECTOR", f"team * ROW_VECTOR < TILE_ROWS && {is_live}"
     enter = block(
-        Let("const index_t", "row", "(tile * TEAMS + team) * ROW_VECTOR"),
-        Let("const bool", "row_live", "row < p.rows"),
-        draft.code.row_axes(),
+        Let("const index_t", "row", row), Let("const bool", "row_live", is_live), draft.code.row_axes()
     )
     fetch = [Fetch(draft.vectors, loads)] if (loads := row_loads(draft)) else []
     return block(_thread(draft.schedule), _block(draft), EachTile(enter, block(fetch), (), work))

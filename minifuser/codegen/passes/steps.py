@@ -17,6 +17,8 @@ def read_in_steps(draft: Draft, statements: Block) -> Block:
     staged = staged_transfers(draft, statements, fewest_laps=2)
     loads = {lap.number: _loads(draft, lap) for lap in find(statements, RunLap)}
 
+    order = list(loads)  # a lap that only shares totals reads nothing
+
     def is_new(load: Transfer, number: int) -> bool:
         return not any(load in loads[earlier] for earlier in loads if earlier < number)
 
@@ -25,12 +27,11 @@ def read_in_steps(draft: Draft, statements: Block) -> Block:
             if isinstance(items.part.hold, Held):
                 return (items,)
             kept = {x: is_new(x, lap.number) for x in loads[lap.number] if x in staged}
-            return _each_step(draft, lap.number, _step(draft, items, loads[lap.number], kept))
+            return _each_step(draft, turn, _step(draft, items, loads[lap.number], kept))
 
-        upcoming = [x for x in loads.get(lap.number + 1, ()) if is_new(x, lap.number + 1)]
-        return replace(
-            lap, body=rewrite(lap.body, EachItem, one_step) + _warm(draft, lap.number + 1, upcoming)
-        )
+        turn = order.index(lap.number)
+        upcoming = [x for number in order[turn + 1 : turn + 2] for x in loads[number] if is_new(x, number)]
+        return replace(lap, body=rewrite(lap.body, EachItem, one_step) + _warm(draft, turn + 1, upcoming))
 
     statements = rewrite(statements, RunLap, step_through)
     return rewrite(statements, EachTile, lambda tiles: block(slot_pointers(draft, staged), tiles))

@@ -34,6 +34,15 @@ template <class Accumulator, class T, int N> __forceinline__ void add_terms(Accu
   total.merge(part);
 }
 
+template <class Accumulator, class T> __forceinline__ void add_one(Accumulator& total, T term) {
+  const T terms[1] = {term};
+  total.add(terms);
+}
+template <class Accumulator, class T> __forceinline__ void add_one(Accumulator& total, T term, long long index) {
+  const T terms[1] = {term};
+  total.add(terms, &index);
+}
+
 template <class T> struct alignas(4) alignas(T) Sum {
   T value;
   static Sum identity() { return {0}; }

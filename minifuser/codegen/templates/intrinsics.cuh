@@ -121,6 +121,19 @@ __forceinline__ void grid_barrier() {
   __syncthreads();
 }
 
+// Other blocks may read and write the word at the same time, and see it whole or not at all.
+__forceinline__ void post_word(unsigned long long* to, unsigned long long word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "l"(word) : "memory");
+}
+
+__forceinline__ unsigned long long peek_word(const unsigned long long* from) {
+  unsigned long long word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(__cvta_generic_to_global(from)) : "memory");
+  return word;
+}
+
+__forceinline__ void wait_a_little() { __nanosleep(64); }
+
 // With programmatic dependent launch, the next kernel starts early and waits in wait_for_previous_kernel.
 __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

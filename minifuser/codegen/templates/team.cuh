@@ -34,10 +34,9 @@ template <class State> __forceinline__ State merge_strided(const State* from, lo
 }
 
 // Afterwards all the lanes of a team that share a warp hold the same bits.
-template <class State> __forceinline__ void warp_reduce(State& state) {
-  constexpr int STRIDE = ACROSS_ROWS ? TEAMS : 1;
+template <int STRIDE = ACROSS_ROWS ? TEAMS : 1, int COUNT = LANES_IN_WARP, class State> __forceinline__ void warp_reduce(State& state) {
   #pragma unroll
-  for (int distance = STRIDE; distance < LANES_IN_WARP * STRIDE; distance *= 2) {
+  for (int distance = STRIDE; distance < COUNT * STRIDE; distance *= 2) {
     State other = shuffle_xor(state, distance);
     if (!State::COMMUTES && threadIdx.x & distance) {
       const State own = state;
@@ -139,17 +138,10 @@ template <class State> __forceinline__ State* block_totals(State (&states)[ROW_V
   return letters;
 }
 
-// The rows of a bundle share one total, which is left in the place of the first.
 template <class State> __forceinline__ void read_totals(State (&states)[ROW_VECTOR], State* totals, int team) {
-  const auto slot = [](unsigned row) { return row % ROW_VECTOR * TEAMS + row / ROW_VECTOR; };
-  if constexpr (BUNDLE > 1) {
-    __syncthreads();
-    const int first = threadIdx.x * BUNDLE;
-    if (first < SLOTS) totals[slot(first)] = merge_tree<BUNDLE>([&](int row) { return totals[slot(row)]; }, first);
-  }
   __syncthreads();
   #pragma unroll
-  for (int k = 0; k < ROW_VECTOR; ++k) states[k] = totals[slot(unsigned(team * ROW_VECTOR + k) / BUNDLE * BUNDLE)];
+  for (int k = 0; k < ROW_VECTOR; ++k) states[k] = totals[k * TEAMS + team];
 }
 
 template <class State> __forceinline__ void owners_reduce(State (&states)[ROW_VECTOR], int team, int lane, int& turn) {

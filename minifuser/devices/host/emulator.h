@@ -15,5 +15,7 @@ struct Emulator {
   void (*wait_for_copies)(int still_pending);
   void (*send)(int peer, void* to, const void* value, int bytes, char* barrier);
   void (*receive)(char* barrier, int bytes, int parity);
+  void (*announce)();
+  void (*await_news)();
   void (*fail)(const char* message);
 };

@@ -179,6 +179,10 @@ void receive(char* barrier, int bytes, int parity) {
   mailbox.bytes = 0, ++mailbox.phase;
 }
 
+void announce() { ++progress; }
+
+void await_news() { sleep_on(&progress); }
+
 void fiber_main() {
   for (;;) {
     yield();
@@ -266,7 +270,7 @@ void run_together(unsigned first_block, std::mt19937& random) {
 extern "C" const char* run_grid(void (*entry)(Emulator*, const void*), const void* packed, const int64_t* sizes, int pointers,
                                 unsigned grid, unsigned threads, int shared, unsigned together, unsigned seed) {
   emulator = {{0}, {0}, {threads}, {grid}, nullptr, block_barrier, cluster_barrier, grid_barrier, shuffle, check,
-              copy_async, commit_copies, wait_for_copies, send, receive, fail};
+              copy_async, commit_copies, wait_for_copies, send, receive, announce, await_news, fail};
   kernel = entry, parameters = packed, spans = sizes, pointer_count = pointers, shared_bytes = shared, failure = nullptr;
   // A thread's first throw allocates its record of exceptions, and aborts if it cannot. This makes it now.
   [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions();

@@ -54,6 +54,9 @@ inline void open_cluster_barriers(char*) { emulator->cluster_barrier(); }
 template <class T> void send_to_peer(int peer, T* to, T value, char* barrier) { emulator->send(peer, to, &value, sizeof(T), barrier); }
 inline void wait_for_peers(char* barrier, int bytes, int parity) { emulator->receive(barrier, bytes, parity); }
 inline void grid_barrier() { emulator->grid_barrier(); }
+inline void post_word(unsigned long long* to, unsigned long long word) { emulator->check(to, 8, true), *to = word, emulator->announce(); }
+inline unsigned long long peek_word(const unsigned long long* from) { return emulator->check(from, 8, false), *from; }
+inline void wait_a_little() { emulator->await_news(); }
 inline void release_next_kernel() {}
 inline void wait_for_previous_kernel() {}
 inline void index_out_of_range() { emulator->fail("a gather index is out of range"); }

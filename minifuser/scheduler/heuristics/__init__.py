@@ -9,6 +9,7 @@ from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics.across_rows import across_rows, both_ways, bundled
 from minifuser.scheduler.heuristics.along_rows import along_rows, pointwise
 from minifuser.scheduler.heuristics.column_sums import with_column_sums
+from minifuser.scheduler.heuristics.nested_rows import nested_rows
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.schedule import Schedule
@@ -23,7 +24,7 @@ def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
     if not traits.exchanges:
         family = pointwise
     elif traits.bundle > 1:
-        family = bundled
+        family = bundled if traits.transposed or not traits.columns_contiguous else nested_rows
     elif traits.column_state_bytes:
         family = with_column_sums
     elif traits.transposed:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from minifuser.lowering.arrange import MAX_TEAMS
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.heuristics.rereading import rereading
 from minifuser.scheduler.heuristics.sizing import (
@@ -88,7 +89,8 @@ def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if traits.reading_laps > 1 and not (uneven_transpose and problem.rows <= device.sms * base.slots):
         yield from _held_tiles(problem, device)
     yield from rereading(problem, device, base)
-    yield _ACROSS.split(teams=traits.bundle)._replace(hold=Reread())
+    row_vector = math.gcd(traits.bundle, traits.row_divisor) if traits.bundle > MAX_TEAMS else 1
+    yield _ACROSS.split(teams=traits.bundle // row_vector, row_vector=row_vector)._replace(hold=Reread())
 
 
 def _teams_shuffle(traits: Traits) -> bool:

@@ -4,7 +4,7 @@ columns."""
 from collections.abc import Iterator
 
 from minifuser.scheduler.device import REGISTERS_PER_SM, WARP, DeviceModel
-from minifuser.scheduler.heuristics.rereading import rereading
+from minifuser.scheduler.heuristics.rereading import lagging, rereading
 from minifuser.scheduler.heuristics.sizing import (
     BUSY_THREADS,
     LARGE_BLOCK,
@@ -99,6 +99,7 @@ def along_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if lanes <= LARGE_BLOCK:
         yield fit_team(problem, base, lanes)
     yield from _in_a_cluster(problem, device, base, lanes)
+    yield from lagging(problem, device, base.split(lanes=2 * SMALL_BLOCK))
     is_long = count >= LONG_ROW_ITEMS * SMALL_BLOCK
     lanes = SMALL_BLOCK * (1 + is_long) if problem.rows >= MANY_ROWS * device.sms else LARGE_BLOCK
     yield from rereading(problem, device, base.split(lanes=lanes))

@@ -16,14 +16,39 @@ from minifuser.scheduler.heuristics.sizing import (
 )
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.resources import shared_layout, stage_bytes
-from minifuser.scheduler.schedule import Grid, OneBlock, Reread, Schedule, cluster_of, round_up
+from minifuser.scheduler.schedule import (
+    Grid,
+    Lagged,
+    OneBlock,
+    Reread,
+    Schedule,
+    Shared,
+    cluster_of,
+    round_up,
+)
 
 SERIAL_TERMS = 256  # keeps the mean of 32768 values near 100 within two ulps
 LEAST_TILE_BYTES = 64  # across its rows; narrower and unaligned, it uses half of each sector that it moves
 STEP_BYTES = 224  # that a thread can load at once, if its block has all the registers of an SM
 MAX_EVENED_ITEMS = 14  # the same, as a count of loads
 PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two blocks on an SM
+LAGGING_THREADS = 640  # on each SM: two blocks, so that one computes while the other waits at a barrier
 KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where loads in flight land
+
+
+def lagging(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
+    """Reads each row once, if there is enough work for the blocks' rounds to overlap."""
+    traits = problem.traits
+    online = traits.online_exchanges < traits.exchanges
+    s = base.split(items=1, blocks=Grid())._replace(walk=Lagged(), hold=Shared(), online=online)
+    s = s._replace(blocks_per_sm=max(1, LAGGING_THREADS // s.threads))
+    if traits.reading_laps == 1 or not (item := stage_bytes(traits, s)):
+        return
+    room = device.shared_bytes * KEPT_EIGHTHS // 8 // s.blocks_per_sm
+    s = s.split(items=min(room // (s.stages * item), MAX_STEP_ITEMS))
+    pieces = problem.rows * problem.width // max(1, s.tile_rows(traits) * s.block_columns)
+    if pieces >= s.stages * s.blocks_per_sm * device.sms:
+        yield s
 
 
 def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:

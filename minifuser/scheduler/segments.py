@@ -1,0 +1,104 @@
+"""A segment: the part of a graph that one kernel computes, if the device has room for it."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from minifuser.ir import sizes
+from minifuser.ir.graph import Node, topological
+from minifuser.ir.sizes import Size
+from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
+from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.indexing import linear_form
+from minifuser.lowering.lower import Refusal
+from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
+from minifuser.scheduler.problem import state_bytes
+from minifuser.specialize.concretize import ConcreteGraph
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.signature import Buffer
+
+MIN_ROWS_PER_GROUP = 8  # with fewer, partial sums are about as large as what they sum
+UNRELATED = "it shares no tensor with an earlier kernel"
+
+Lowering: TypeAlias = Callable[[ConcreteGraph, Mapping[Node, Buffer], Mapping[Node, Buffer]], Body]
+
+
+@dataclass(eq=False)
+class Segment:
+    targets: dict[Node, Buffer]
+    sources: dict[Node, Buffer]  # what it loads of earlier segments' targets
+    nodes: list[Node]  # what it computes
+    body: Body
+    reason: str = ""  # why it is not part of an earlier segment
+
+    @property
+    def launches(self) -> int:
+        return 2 if self.body.trailing else 1
+
+    def bytes_of(self, access: str) -> Size:
+        """Of its loads or of its stores, with each tensor counted once."""
+        return sizes.total(map(footprint, dict.fromkeys(x.buffer for x in self.body.having(access))))
+
+
+def footprint(buffer: Buffer) -> Size:
+    """Its distinct bytes."""
+    moving = (size for size, stride in zip(buffer.shape, buffer.strides, strict=True) if stride != 0)
+    return sizes.product(moving) * buffer.dtype.itemsize
+
+
+def broadcast_later(graph: ConcreteGraph) -> set[Node]:
+    """The values that are spread over a larger tensor before anything reduces them."""
+    found: set[Node] = set()
+    for node in reversed(topological(graph.results)):
+        grows = node.op in ("elementwise", "expand")
+        for operand in () if node.op == "reduce" else node.operands:
+            if node in found or (grows and operand.shape != node.shape):
+                found.add(operand)
+    return found
+
+
+@dataclass(frozen=True)
+class SegmentBuilder:
+    graph: ConcreteGraph
+    device: DeviceModel
+    lower: Lowering
+    spread: Container[Node]  # see `broadcast_later`
+
+    def __call__(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
+        """Raises `Refusal` if that is no kernel, or a poor one."""
+        if not targets:
+            return Segment({}, {}, [], Body.over((), (), stores=()))
+        body = self.lower(self.graph, targets, sources)
+        spread = [store for node, store in zip(targets, body.stores, strict=True) if node in self.spread]
+        if body.trailing:
+            _check_trailing(body, spread, self.graph.facts, self.device)
+        if body.folded:
+            _check_bundle(body, spread, self.graph.facts, self.device)
+        reached = topological(targets, sources.__contains__)
+        loaded = {node: sources[node] for node in reached if node in sources}
+        return Segment(targets, loaded, [node for node in reached if node not in sources], body)
+
+
+def _check_trailing(body: Body, spread: list[Scalar], facts: Facts, device: DeviceModel) -> None:
+    _, rows, width = body.extents
+    if not body.deferred.isdisjoint(spread):
+        raise Refusal("it reduces other axes, and the kernel that uses it can compute it for free")
+    if facts.less(column_sum_capacity(state_bytes(body.trailing), device), width):
+        raise Refusal("its sums over rows are too wide to stay on chip")
+    if body.groups and facts.less(rows, MIN_ROWS_PER_GROUP):
+        raise Refusal("its partial sums would move more bytes than reading the input again")
+
+
+def _check_bundle(body: Body, spread: list[Scalar], facts: Facts, device: DeviceModel) -> None:
+    """A block must take whole bundles, which is worth it only if that saves reading their rows again."""
+    users = [*spread, *(store for store in body.stores if not body.per_row(store))]
+    if not any(map(body.runs_over_bundle, topological(users))):
+        raise Refusal("it reduces other axes than the kernel does, and no large tensor needs the result")
+    size, most = body.folded[0].extent, MAX_TEAMS
+    if facts.less(most, size) and any(
+        linear_form(x.index).get(body.rows[-1]) == 1 for x in body.large_accesses
+    ):
+        most *= facts.alignment([size], MAX_ROW_VECTOR)
+    if facts.less(min(most, device.shared_bytes // (4 * state_bytes(body.totals))), size):
+        raise Refusal("too many rows would have to share a total")

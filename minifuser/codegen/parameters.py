@@ -20,7 +20,7 @@ C_TYPES = {
     torch.int8: "signed char",
     torch.uint8: "unsigned char",
     torch.bool: "bool",
-} | {dtype: str(dtype).removeprefix("torch.") for dtype in dtypes.NARROW_FLOATS}
+} | {dtype: dtypes.short_name(dtype) for dtype in dtypes.NARROW_FLOATS}
 
 _GEOMETRY_FIELDS = Geometry._fields[:-2]
 

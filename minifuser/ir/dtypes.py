@@ -10,9 +10,11 @@ from minifuser.errors import GraphError
 
 Number: TypeAlias = bool | int | float
 
-NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+SIGNED_NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+NARROW_FLOATS = (*SIGNED_NARROW_FLOATS, torch.float8_e8m0fnu)  # which has no zero either
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 SUPPORTED = (torch.float64, torch.float32, *NARROW_FLOATS, *INTEGERS, torch.bool)
+DECODED = (*NARROW_FLOATS, torch.bool)  # a register holds the value, and that may have several patterns
 
 
 def check_dtype(dtype: object) -> torch.dtype:
@@ -29,6 +31,15 @@ def kind(dtype: torch.dtype) -> str:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which a kernel holds values of `dtype`."""
     return torch.float32 if dtype in NARROW_FLOATS else dtype
+
+
+def bits_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The integer type of the same size."""
+    return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def number_dtype(number: Number) -> torch.dtype:

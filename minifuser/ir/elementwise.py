@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 import torch
 
+from minifuser.ir import dtypes
+
 
 class Rule(Enum):
     """How the operands' dtypes decide the result's."""
@@ -14,6 +16,7 @@ class Rule(Enum):
     FLOAT = auto()  # the common type, or the default float if that is not a float
     COMPARE = auto()  # computed in the common type; the result is bool
     SELECT = auto()  # a bool, then operands of the common type
+    BITS = auto()  # between one type and the integer of its size; the row says which it `gives`
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Elementwise:
     kinds: str = "bif"  # the common types that it takes, as in `dtypes.kind`
     costly: bool = False  # worth a register, rather than computing it again after a reduction
     selects: bool = False  # the result is one of its operands
+    gives: torch.dtype | None = None  # the result's type, if that is not the operands'
 
 
 def _libm(name: str, reference: Callable[..., torch.Tensor], arity: int = 1) -> Elementwise:
@@ -110,3 +114,19 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "erfc": _libm("erfc", torch.erfc),
     "erfinv": _libm("erfinv", torch.erfinv),
 }
+
+
+def _bit_casts(dtype: torch.dtype, encode: str, decode: str) -> dict[str, Elementwise]:
+    name, bits = dtypes.short_name(dtype), dtypes.bits_dtype(dtype)
+    return {
+        f"{name}_to_bits": Elementwise(1, Rule.BITS, encode, lambda x: x.to(dtype).view(bits), gives=bits),
+        f"{name}_from_bits": Elementwise(1, Rule.BITS, decode, lambda x: x.view(dtype), gives=dtype),
+    }
+
+
+ELEMENTWISE |= _bit_casts(torch.float64, "bit_cast<long long>({0})", "bit_cast<double>({0})")
+ELEMENTWISE |= _bit_casts(torch.float32, "bit_cast<int>({0})", "bit_cast<float>({0})")
+ELEMENTWISE |= _bit_casts(torch.bool, "{0}", "{0} != 0")
+for _dtype in dtypes.NARROW_FLOATS:
+    _struct = dtypes.short_name(_dtype)
+    ELEMENTWISE |= _bit_casts(_dtype, f"{_struct}::pair({{0}}, 0)", f"bit_cast<{_struct}>({{0}}).value()")

@@ -12,7 +12,7 @@ from minifuser.errors import GraphError
 from minifuser.ir import dtypes, sizes
 from minifuser.ir.combiners import REDUCTIONS
 from minifuser.ir.sizes import Shape, Size
-from minifuser.ir.value import Value, as_number, cast, constant, convert, elementwise, size_value
+from minifuser.ir.value import Value, as_number, cast, constant, convert, elementwise, iota, size_value
 from minifuser.ir.views import as_size as as_size
 from minifuser.ir.views import check_shape, differ, expand, permute, require, reshape, take_slice
 from minifuser.ir.views import with_size as with_size
@@ -47,11 +47,6 @@ def wrap_dim(dim: object, ndim: int, name: str = "dim") -> int:
     if not isinstance(dim, int) or isinstance(dim, bool) or not -limit <= dim < limit:
         raise GraphError(f"{name}: expected an int from {-limit} to {limit - 1}, got {dim!r}")
     return dim % limit
-
-
-def iota(length: Size) -> Value:
-    """0, 1, ... in int64."""
-    return Value("iota", (), check_shape("iota", [length]), torch.int64, {"length": length})
 
 
 def random(shape: Shape) -> Value:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 import torch
 
 from minifuser.errors import GraphError
-from minifuser.ir import dtypes, sizes
+from minifuser.ir import dtypes, sizes, views
 from minifuser.ir.dtypes import Number
 from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.graph import Node
@@ -34,6 +36,14 @@ class Value(Node):
         if dtypes.check_dtype(dtype) == self.dtype and not self.is_number:
             return self
         return cast(self, dtype=dtype)
+
+    def view(self, dtype: torch.dtype) -> Value:
+        """The same bits as another type. If its size differs, the last dim shrinks or grows."""
+        if isinstance(dtype, int | Expr | list | tuple):
+            raise GraphError(f"view: expected a dtype, got {dtype!r}: for a shape, use mf.reshape")
+        if dtypes.check_dtype(dtype) == self.dtype:
+            return convert(self, dtype)
+        return from_bits(_regroup(to_bits(self), dtypes.bits_dtype(dtype)), dtype)
 
     def __getitem__(self, key: Any) -> Value:
         return subscript(self, key)
@@ -91,6 +101,11 @@ def size_value(size: Size) -> Value:
     return number("size_value", torch.int64, size=size)
 
 
+def iota(length: Size) -> Value:
+    """0, 1, ... in int64."""
+    return Value("iota", (), views.check_shape("iota", [length]), torch.int64, {"length": length})
+
+
 def as_value(operand: object, name: str = "operand") -> Value:
     if isinstance(operand, Value):
         return operand
@@ -140,9 +155,40 @@ def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
 
 def elementwise(*operands: Value, function: str) -> Value:
     """The primitive. Its operands already have their common type."""
-    dtype = torch.bool if ELEMENTWISE[function].rule is Rule.COMPARE else operands[-1].dtype
+    row = ELEMENTWISE[function]
+    dtype = torch.bool if row.rule is Rule.COMPARE else row.gives or operands[-1].dtype
     shape = broadcast_shapes(function, [operand.shape for operand in operands])
     return Value("elementwise", operands, shape, dtype, {"function": function})
+
+
+def to_bits(x: Value) -> Value:
+    """Those of a half value are those of its rounded value."""
+    if dtypes.kind(x.dtype) == "i":
+        return convert(x, dtypes.bits_dtype(x.dtype))
+    return elementwise(x, function=f"{dtypes.short_name(x.dtype)}_to_bits")
+
+
+def from_bits(bits: Value, dtype: torch.dtype) -> Value:
+    if dtypes.kind(dtype) == "i":
+        return convert(bits, dtype)
+    return elementwise(bits, function=f"{dtypes.short_name(dtype)}_from_bits")
+
+
+def _regroup(bits: Value, dtype: torch.dtype) -> Value:
+    """The bytes of each row, little-endian, as integers of another size."""
+    old, new = bits.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return bits
+    if not bits.ndim:
+        raise GraphError(f"view: a 0-d tensor cannot go from elements of {old} bytes to elements of {new}")
+    *rows, width = bits.shape
+    if new < old:
+        parts = views.reshape(bits, (*bits.shape, 1)) >> convert(iota(old // new) * (8 * new), bits.dtype)
+        return views.reshape(convert(parts, dtype), (*rows, width * (old // new)))
+    count = new // old
+    bits = views.require(bits, width % count, "==", 0, f"view: the size of the last dim, modulo {count}")
+    wide = convert(views.reshape(bits, (*rows, width // count, count)), dtype) & (1 << 8 * old) - 1
+    return reduce(operator.or_, (wide[..., n] << 8 * old * n for n in range(count)))
 
 
 def as_number(x: Value) -> Value:

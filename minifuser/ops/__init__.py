@@ -130,6 +130,7 @@ from minifuser.ops.views import (
     squeeze,
     transpose,
     unsqueeze,
+    view,
 )
 
 __all__ = [
@@ -275,5 +276,6 @@ __all__ = [
     "var",
     "var_mean",
     "vector_norm",
+    "view",
     "where",
 ]

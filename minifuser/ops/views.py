@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+import torch
+
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes, subscript
 from minifuser.ir.primitives import SizeLike, require, take_slice, wrap_dim
@@ -23,6 +25,11 @@ def reshape(x: Value, shape: Sequence[SizeLike]) -> Value:
             x = require(x, others, ">", 0, "reshape: the product of the sizes beside -1")
         wanted = primitives.with_size(wanted, wanted.index(-1), sizes.floordiv(total, others))
     return primitives.reshape(x, wanted)
+
+
+def view(x: Value, dtype: torch.dtype) -> Value:
+    """`x.view(dtype)`: the same bits as another type."""
+    return tensor(x, "view: x").view(dtype)
 
 
 def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import minifuser as mf
-from minifuser.ir import primitives
+from minifuser.ir import dtypes, primitives
 from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.reference import evaluate
 from minifuser.ir.verifier import size_scalars, verify
@@ -68,7 +68,7 @@ def test_a_long_chain_needs_no_recursion():
     assert evaluate(fusion, [torch.zeros(2), torch.ones(2)])[0].tolist() == [3000, 3000]
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("name", [name for name, row in ELEMENTWISE.items() if row.rule is not Rule.BITS])
 def test_each_elementwise_row_is_the_torch_op_of_its_name(name):
     row = ELEMENTWISE[name]
     operands = [randn(20, seed=seed) * 2 for seed in range(row.arity)]
@@ -78,6 +78,16 @@ def test_each_elementwise_row_is_the_torch_op_of_its_name(name):
         operands[0] = operands[0] > 0
     oracle = getattr(torch, name, lambda a, b: torch.div(a, b, rounding_mode="trunc"))
     check_graph(lambda *values: primitives.elementwise(*values, function=name), oracle, operands)
+
+
+@pytest.mark.parametrize("dtype", [x for x in dtypes.SUPPORTED if x not in dtypes.INTEGERS], ids=str)
+def test_the_rows_for_bits_are_torchs_views(dtype):
+    def program(x, bits):
+        return x.view(bits.dtype), bits.view(dtype).to(torch.float64)
+
+    x = randn(20).to(dtype)
+    inputs = [x, x.view(dtypes.bits_dtype(dtype))]
+    assert all(map(torch.equal, evaluate(build(program, inputs), inputs), program(*inputs)))
 
 
 def test_the_evaluator_rounds_only_at_explicit_casts():

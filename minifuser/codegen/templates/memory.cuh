@@ -52,6 +52,17 @@ struct float8_e5m2 {
   static unsigned pair(float low, float high) { return one(low) | one(high) << 8; }
 };
 
+// A bare exponent. As in torch, the sign is dropped, ties round up but for a subnormal's, and infinity becomes NaN.
+struct float8_e8m0fnu {
+  unsigned char bits;
+  float value() const { return bit_cast<float>(bits ? unsigned(bits) << 23 | (bits == 0xff) : 0x400000u); }
+  static unsigned one(float x) {
+    const unsigned size = bit_cast<unsigned>(x) & 0x7fffffff;
+    return size >= 0x7f800000 ? 0xff : (size + 0x3fffff + (size >= 0x800000)) >> 23;
+  }
+  static unsigned pair(float low, float high) { return one(low) | one(high) << 8; }
+};
+
 // Element `at` of packed words, in the type that kernels compute in.
 template <class T> __forceinline__ auto unpack(const unsigned* words, int at) {
   if constexpr (sizeof(T) == 8) {
@@ -79,6 +90,7 @@ template <class T, int N, int RUN> struct Pack {
   struct alignas(BYTES < 4 ? 4 : BYTES) Run { unsigned words[(BYTES + 3) / 4]; } runs[N / RUN];
   __forceinline__ void load(int at, const T* from) { read_global<BYTES>(runs[at / RUN].words, from); }
   __forceinline__ auto operator[](int at) const { return unpack<T>(runs[at / RUN].words, at % RUN); }
+  template <class Bits> __forceinline__ Bits bits(int at) const { return unpack<Bits>(runs[at / RUN].words, at % RUN); }
 };
 
 // A pack in shared memory. Its runs lie far apart, each beside those of the next thread, against bank conflicts.
@@ -137,10 +149,11 @@ template <class T> __forceinline__ auto load_one(const T* from) {
 }
 
 template <int RUN, class T, class Held> __forceinline__ void encode(unsigned* words, const Held* values) {
+  constexpr bool ROUNDS = sizeof(Held) > sizeof(T);  // or else `values` are the bits already
   #pragma unroll
-  for (int at = 0; at < RUN; at += __is_class(T) ? 2 : 1) {
+  for (int at = 0; at < RUN; at += ROUNDS ? 2 : 1) {
     const int word = at * sizeof(T) / 4, shift = at * sizeof(T) % 4 * 8;
-    if constexpr (__is_class(T)) {
+    if constexpr (ROUNDS) {
       words[word] |= T::pair(values[at], RUN > 1 ? values[at + 1] : 0) << shift;
     } else if constexpr (sizeof(T) >= 4) {
       memcpy(&words[word], &values[at], sizeof(T));

@@ -25,6 +25,8 @@ def row_loads(draft: Draft) -> tuple[Scalar, ...]:
 
 
 def _element(transfer: Transfer, loops: str) -> str:
+    if transfer.access.moves_bits:
+        return f"{transfer.pack}.bits<{C_TYPES[transfer.access.dtype]}>({transfer.position(loops)})"
     return f"{transfer.pack}[{transfer.position(loops)}]"
 
 

@@ -140,7 +140,10 @@ class _Use(NamedTuple):
 
 
 def _load(x: _Use) -> str:
-    loaded = f"load_one({x.code.address(x.scalar, x.loops)})"
+    address = x.code.address(x.scalar, x.loops)
+    if x.scalar.moves_bits:
+        address = f"reinterpret_cast<const {C_TYPES[x.scalar.dtype]}*>({address})"
+    loaded = f"load_one({address})"
     return f"{x.guard} ? {loaded} : 0" if x.guard else loaded
 
 

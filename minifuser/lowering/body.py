@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from minifuser.ir import sizes
+from minifuser.ir import dtypes, sizes
 from minifuser.ir.combiners import COMBINERS, Combiner
 from minifuser.ir.graph import topological
 from minifuser.ir.sizes import Atom, Size
@@ -57,13 +57,19 @@ class Scalar:
         return self.detail
 
     @property
+    def moves_bits(self) -> bool:
+        """Whether it loads or stores an integer that is the bit pattern of an element of another type."""
+        is_access = self.op in ("load", "store") and self.buffer.dtype in dtypes.DECODED
+        return is_access and self.dtype == dtypes.bits_dtype(self.buffer.dtype)
+
+    @property
     def combiner(self) -> Combiner:
         return COMBINERS[str(self.detail)]
 
     @property
     def place(self) -> Hashable:
         """Names an access, also after its operands have been rewritten."""
-        return self.op, self.detail, self.index, self.mask
+        return self.op, self.dtype, self.detail, self.index, self.mask
 
     @property
     def itemsize(self) -> int:

@@ -57,8 +57,12 @@ def _elementwise(x: Scalar, given: Types) -> bool:
     if len(given) != row.arity:
         return False
     common, condition = given[-1], [torch.bool] * (row.rule is Rule.SELECT)
-    result = torch.bool if row.rule is Rule.COMPARE else common
+    result = torch.bool if row.rule is Rule.COMPARE else dtypes.compute_dtype(row.gives or common)
     return x.dtype == result and given == condition + [common] * (row.arity - len(condition))
+
+
+def _suits_buffer(x: Scalar) -> bool:
+    return x.moves_bits or x.dtype == dtypes.compute_dtype(x.buffer.dtype)
 
 
 # Whether a scalar's dtype follows from its operands', less the checked values that its index uses.
@@ -70,8 +74,8 @@ TYPINGS: Table[Callable[[Scalar, Types], bool]] = Table(
     inside=lambda x, given: not given and x.dtype == torch.bool,
     checked=lambda x, given: list(map(dtypes.kind, given)) == ["i"] and x.dtype == torch.int64,
     after=lambda x, given: given == [x.dtype, torch.int64],
-    load=lambda x, given: not given and x.dtype == dtypes.compute_dtype(x.buffer.dtype),
-    store=lambda x, given: given == [x.dtype] == [dtypes.compute_dtype(x.buffer.dtype)],
+    load=lambda x, given: not given and _suits_buffer(x),
+    store=lambda x, given: given == [x.dtype] and _suits_buffer(x),
     random=lambda x, given: given == [torch.int64] and x.dtype == torch.float32,
     convert=lambda _, given: len(given) == 1,
     narrow=lambda x, given: given == [x.dtype] == [torch.float32] and x.detail in dtypes.NARROW_FLOATS,

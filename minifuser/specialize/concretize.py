@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from minifuser.errors import InputError
-from minifuser.ir import sizes
+from minifuser.ir import dtypes, sizes
+from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.fusion import Fusion
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Expr, Shape
 from minifuser.ir.table import Table
 from minifuser.ir.value import Value
 from minifuser.ir.verifier import size_scalars
+from minifuser.specialize import bits
 from minifuser.specialize import signature as signatures
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.layout import Layouts, dense_strides
@@ -66,7 +68,7 @@ class _Concretizer:
             self.nodes[value] = self._input(position, value)
         for value in computed:
             self.nodes[value] = self._compute(value)
-        returned = [self.nodes[output.value] for output in fusion.outputs]
+        returned = [bits.to_store(self.build, self.nodes[output.value]) for output in fusion.outputs]
         written = [self._update(self.nodes[update.value], update.position) for update in fusion.updates]
         for node in topological(returned + written):
             if node.op == "reshape":
@@ -75,9 +77,8 @@ class _Concretizer:
         outputs = []
         for position, (node, output) in enumerate(zip(returned, fusion.outputs, strict=True)):
             order = self.layouts.dim_order(node) if output.dim_order is None else output.dim_order
-            outputs.append(
-                Buffer("output", position, node.dtype, node.shape, dense_strides(node.shape, order))
-            )
+            strides = dense_strides(node.shape, order)
+            outputs.append(Buffer("output", position, output.value.dtype, node.shape, strides))
         targets = outputs + [self.buffers[update.position] for update in fusion.updates]
         results = [
             Node("output", [node], node.shape, node.dtype, {"buffer": buffer})
@@ -113,6 +114,8 @@ class _Concretizer:
         buffer = self.buffers[position] = replace(self.buffers[position], shape=shape, strides=strides)
         node = self.build.node("input", (), shape, value.dtype, buffer=buffer)
         self.layouts.declare(node, order)
+        if node.dtype in dtypes.DECODED:
+            self.layouts.declare(bits.loaded_bits(self.build, node), order)
         return self._honour_negation(node, position)
 
     def _honour_negation(self, node: Node, position: int) -> Node:
@@ -125,7 +128,7 @@ class _Concretizer:
         pairs = zip(buffer.shape, buffer.strides, strict=True)
         if 0 not in buffer.shape and any(size != 1 and stride == 0 for size, stride in pairs):
             raise InputError(f"input {position} is written in place, but its elements share memory: clone it")
-        return self._honour_negation(node, position)
+        return bits.to_store(self.build, self._honour_negation(node, position))
 
     def _compute(self, value: Value) -> Node:
         shape: Shape = self._resolve(self.inference.shapes[value])
@@ -170,6 +173,12 @@ def _size_value(build: GraphBuilder, x: Node) -> Node:
     return build.constant(size, x.dtype) if isinstance(size, int) else _unchanged(build, x)
 
 
+def _elementwise(build: GraphBuilder, x: Node) -> Node:
+    if ELEMENTWISE[x.label].rule is Rule.BITS:
+        return bits.bit_cast(build, x.operands[0], x.dtype)
+    return build.elementwise(x.label, x.operands, x.shape, x.dtype)
+
+
 def _take_slice(build: GraphBuilder, x: Node) -> Node:
     dim = x.attrs["dim"]
     return build.take_slice(x.operands[0], dim, x.attrs["start"], x.shape[dim], x.attrs["step"])
@@ -184,7 +193,7 @@ BUILDERS: Table[Callable[[GraphBuilder, Node], Node]] = Table(
     seeded_random=lambda build, x: build.node("random", x.operands, x.shape, x.dtype, **x.attrs),
     constant=lambda build, x: build.constant(x.attrs["value"], x.dtype),
     size_value=_size_value,
-    elementwise=lambda build, x: build.elementwise(x.label, x.operands, x.shape, x.dtype),
+    elementwise=_elementwise,
     reduce=lambda build, x: build.reduce(x.operands[0], x.shape, x.dtype, **x.attrs),
     expand=lambda build, x: build.expand(x.operands[0], x.shape),
     reshape=lambda build, x: build.reshape(x.operands[0], x.shape),

@@ -149,7 +149,7 @@ def is_exact(node: Node) -> bool:
 def _fits(node: Node) -> frozenset[torch.dtype]:
     """Rounded values stay so through ops that only move them, pick among them or change their sign."""
     if node.dtype == torch.bool:
-        return frozenset(dtypes.NARROW_FLOATS)
+        return frozenset(dtypes.SIGNED_NARROW_FLOATS)
     return FITS[node.op](node) if node.dtype.is_floating_point else frozenset()
 
 
@@ -162,6 +162,14 @@ def _common_fits(node: Node, keeps_digits: bool = True) -> frozenset[torch.dtype
     return frozenset.intersection(*(x.fits for x in node.operands)) if keeps_digits else frozenset()
 
 
+def _elementwise_fits(node: Node) -> frozenset[torch.dtype]:
+    if ELEMENTWISE[node.label].gives:
+        return frozenset([node.dtype])
+    if node.label == "neg":
+        return _common_fits(node).intersection(dtypes.SIGNED_NARROW_FLOATS)
+    return _common_fits(node, ELEMENTWISE[node.label].selects or node.label == "abs")
+
+
 FITS: Table[Callable[[Node], frozenset[torch.dtype]]] = Table(
     "FITS",
     **dict.fromkeys(("scalar", "size_value", "iota", "random", "empty"), lambda _: frozenset()),
@@ -169,9 +177,7 @@ FITS: Table[Callable[[Node], frozenset[torch.dtype]]] = Table(
     **dict.fromkeys((*VIEWS, "gather", "convert"), lambda node: node.operands[0].fits),
     constant=lambda node: _types_that_hold(node.attrs["value"]),
     cat=_common_fits,
-    elementwise=lambda node: _common_fits(
-        node, ELEMENTWISE[node.label].selects or node.label in ("neg", "abs")
-    ),
+    elementwise=_elementwise_fits,
     reduce=lambda node: _common_fits(node, REDUCTIONS[node.label].selects),
 )
 

@@ -10,14 +10,26 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from minifuser.errors import GraphError
 from minifuser.ir import primitives
 from minifuser.ir.sizes import Shape
-from minifuser.ir.value import Value
-from minifuser.ops.checks import widen
-from minifuser.ops.creation import dropout_from, rand_from, randn_from
+from minifuser.ir.value import Value, apply
+from minifuser.ops.checks import as_shape, widen
+from minifuser.ops.creation import Draw, dropout_from, rand_from, randn_from
 from minifuser.tracing.aten.nodes import aten
 
 WORDS_A_SEED = 2  # one is used; with two, all seeds are aligned alike, and so layers share a launch plan
+_RANDOM_BITS = 24  # in one uniform number
+
+
+def _randint(draw: Draw, low: Any, high: Any, shape: Any, dtype: torch.dtype) -> Value:
+    """Any other range would favour some of its values."""
+    count = high - low if isinstance(low, int) and isinstance(high, int) else 0
+    if count.bit_count() != 1 or not 0 < count <= 1 << _RANDOM_BITS:
+        raise GraphError(f"its range is not a fixed power of two, up to 2**{_RANDOM_BITS}")
+    steps = (draw(as_shape(shape, "randint: size")) * count).to(torch.int32)
+    return apply("add", steps.to(torch.int64), low).to(dtype)
+
 
 # A rule first takes a function that gives uniform numbers of a shape.
 _RULES: dict[OpOverload, Callable[..., Any]] = {
@@ -26,6 +38,10 @@ _RULES: dict[OpOverload, Callable[..., Any]] = {
     aten.native_dropout.default: lambda draw, x, p, train: dropout_from(draw, x, p, train is not False),
     aten.rand.default: rand_from,
     aten.rand_like.default: lambda draw, x, dtype: rand_from(draw, x.shape, dtype),
+    aten.randint.default: lambda draw, high, shape, dtype: _randint(draw, 0, high, shape, dtype),
+    aten.randint.low: _randint,
+    aten.randint_like.default: lambda draw, x, high, dtype: _randint(draw, 0, high, x.shape, dtype),
+    aten.randint_like.low_dtype: lambda draw, x, low, high, dtype: _randint(draw, low, high, x.shape, dtype),
     aten.randn.default: randn_from,
     aten.randn_like.default: lambda draw, x, dtype: randn_from(draw, x.shape, dtype),
 }

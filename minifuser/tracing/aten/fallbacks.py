@@ -72,6 +72,8 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
             continue
         if base[node] in written_in_part and nodes.is_view(node):
             continue
+        if _regroups_bytes(node) and base[node] not in fusable:  # free in PyTorch, but shifts in a kernel
+            continue
         if node.target is operator.getitem:
             if first_operand(node) in fusable:
                 fusable.add(node)
@@ -89,6 +91,10 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
         elif not (nodes.is_view(node) or _BOOKKEEPING.search(name) or (has_gpu and _is_host_scalar(node))):
             fallbacks[node] = Fallback(name, reason, False)
     return fusable, fallbacks
+
+
+def _regroups_bytes(node: Node) -> bool:
+    return node.target is aten.view.dtype and traced(node).itemsize != traced(first_operand(node)).itemsize
 
 
 def _joins_many(node: Node) -> bool:

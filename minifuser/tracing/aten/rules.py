@@ -209,6 +209,7 @@ VIEWS: dict[Any, Rule] = {
     **dict.fromkeys([aten.squeeze, prims.squeeze], _squeeze),
     aten.expand: lambda x, shape, implicit=False: ops.expand(x, shape),
     aten.slice: _slice,
+    aten.view.dtype: ops.view,
     aten.t: lambda x: ops.transpose(x, 0, -1),
     prims.broadcast_in_dim: _broadcast_in_dim,
 }

@@ -5,14 +5,14 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from minifuser.errors import GraphError
 from minifuser.ir import primitives
-from minifuser.ir.dtypes import NARROW_FLOATS, number_dtype
+from minifuser.ir.dtypes import DECODED, NARROW_FLOATS, number_dtype
 from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeScalar
-from minifuser.ir.value import Value
+from minifuser.ir.value import Value, from_bits, to_bits
 from minifuser.specialize.signature import VECTOR_BYTES, TensorEntry
 from minifuser.tracing.aten.nodes import (
     aten,
@@ -45,11 +45,17 @@ def translate(
                 inputs.append(node)
         return values[node]
 
+    def to_store(node: Node) -> Any:
+        """A store keeps a NaN's bits only if they come from a bit cast, and that may be in another step."""
+        value = value_of(node)
+        is_viewed = value.dtype in DECODED and value.dtype in _viewed_dtypes(node.graph)
+        return from_bits(to_bits(value), value.dtype) if is_viewed else value
+
     with FusionGuard(Fusion()) as fusion:
         for node in nodes:
             args, kwargs = map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
             if node.target is aten.copy_.default:
-                fusion.aliasOutputToInput(value_of(node.all_input_nodes[-1]), value_of(first_operand(node)))
+                fusion.aliasOutputToInput(to_store(node.all_input_nodes[-1]), value_of(first_operand(node)))
             elif node.target is operator.getitem:
                 values[node] = _conform(operator.getitem(*args), traced(node))
             else:
@@ -58,13 +64,18 @@ def translate(
                 values[node] = primitives.cast(values[node], traced(node).dtype)
         for node in outputs:
             if reused and node in reused:
-                value, target = values[node], values[reused[node]]
+                value, target = to_store(node), values[reused[node]]
                 if not same_elements(traced(node), traced(reused[node])):
                     value = primitives.reshape(value, target.shape)
                 fusion.aliasOutputToInput(value, target)
             else:
-                fusion.addOutput(values[node], dim_order(traced(node)))
+                fusion.addOutput(to_store(node), dim_order(traced(node)))
     return fusion, inputs
+
+
+def _viewed_dtypes(graph: Graph) -> set[torch.dtype]:
+    views = graph.find_nodes(op="call_function", target=aten.view.dtype, sort=False)
+    return {traced(node).dtype for view in views for node in (view, first_operand(view))}
 
 
 def describe_traced(fake: Any) -> tuple[Any, ...]:

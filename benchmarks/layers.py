@@ -208,6 +208,17 @@ def rms_block_fp8(shape):
     )
 
 
+def mxfp8(shape):
+    def fn(x):
+        blocks = x.unflatten(-1, (-1, 32)).float()
+        exponent = blocks.abs().amax(-1, keepdim=True).view(torch.int32) >> 23 & 0xFF
+        biased = (exponent - 8).clamp(min=1)  # 2**8 is the largest power of two in e4m3
+        data = (blocks / (biased << 23).view(f32)).clamp(-448, 448).to(fp8)
+        return data.flatten(-2), biased.to(torch.uint8).view(torch.float8_e8m0fnu).squeeze(-1)
+
+    return Case(label("mxfp8", shape), fn, lambda: (rn(*shape),))
+
+
 def tile_fp8(shape):
     return Case(
         label("tile_fp8", shape),
@@ -322,6 +333,7 @@ LAYERS = [
     upsample_cat((16, 256, 32, 32)),
     bilinear((8, 128, 64, 64)),
     rms_block_fp8((16384, 7168)),
+    mxfp8((16384, 4096)),
     tile_fp8((7168, 8192)),
     both_ways_fp8((16384, 4096)),
     router((131072, 128), 8),
@@ -351,6 +363,7 @@ TINY_LAYERS = [
     upsample_cat((2, 8, 4, 4)),
     bilinear((2, 2, 4, 4)),
     rms_block_fp8((4, 256)),
+    mxfp8((4, 64)),
     tile_fp8((128, 256)),
     both_ways_fp8((32, 64)),
     router((8, 16), 8),

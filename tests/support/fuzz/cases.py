@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from minifuser.ir.dtypes import bits_dtype
 from tests.support.fuzz import oracle
 
 MAX_ELEMENTS = 1 << 16
@@ -72,6 +73,8 @@ STEPS = {
         "ops.floor({x} * 1.5)",
         "{x} * scale + {x}.shape[{d}]",
         "{x}.to({dtype})",
+        "({x}.view(bits_dtype({x}.dtype)) + 1).view({x}.dtype)",
+        "(ops.abs({x}) + 0.5).to(torch.float8_e8m0fnu).to(torch.float32)",
     ],
     "join": [
         "ops.cat([{x}, {y}], {d})",
@@ -116,7 +119,7 @@ def softmax(ops, x, dims):
 
 def evaluate(step, ops, values):
     composites = {fn.__name__: fn for fn in (normalize, normalize_backward, group_normalize, softmax)}
-    return eval(step, {"torch": torch, "ops": ops, **composites, **values})
+    return eval(step, {"torch": torch, "ops": ops, "bits_dtype": bits_dtype, **composites, **values})
 
 
 @dataclass

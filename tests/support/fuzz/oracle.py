@@ -31,6 +31,11 @@ class Bounded:
         rounding = (lambda x: x.to(dtype).double()) if dtype.is_floating_point else torch.trunc
         return _in_range(self.eager.to(dtype), *_monotonic(rounding, self))
 
+    def view(self, dtype):
+        """Of the same size. The sign of a zero is not known."""
+        exact = self.exact.to(self.dtype).view(dtype).double()
+        return _in_range(self.eager.view(dtype), exact, _unknown_if((self.error != 0) | (self.exact == 0)))
+
     def __getitem__(self, key):
         return _moved(lambda x: x[key], self)
 

@@ -25,6 +25,7 @@ POINTWISE = [
     "{v} = torch.cat([{a}[2:], {b}[:2]])",
     "{v} = torch.stack([{a}, {b}])",
     "{v} = {a}.roll(1, -1)",
+    "{v} = ({a}.detach().view(torch.int16) | 0).view({a}.dtype) * {b}",
     "{v} = {a}.index_select(-1, pos)",
     "{v} = {a} - {b}.mean(0)",
     "{v} = {a}.sum(-1, keepdim=True) / 4",

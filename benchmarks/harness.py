@@ -185,9 +185,8 @@ class _Run:
             mean = statistics.geometric_mean(row["ratio"] for row in timed)
             print(f"\n{len(timed)} rows take {mean:.2f} times eager's time (geometric mean).")
         if copies := [row["us"]["minifuser"] / row["copy_us"] for row in timed if row.get("copy_us", 0) > 0]:
-            print(
-                f"They take {statistics.geometric_mean(copies):.2f} times copy time, and {max(copies):.2f} at worst."
-            )
+            mean = statistics.geometric_mean(copies)
+            print(f"They take {mean:.2f} times copy time, and {max(copies):.2f} at worst.")
         for title, rows in (
             ("failed or were wrong", failed),
             (f"take over {FLOOR} times eager's time", slow),

@@ -121,7 +121,11 @@ class Transfer:
 
         def write_run(loops: str) -> Block:
             values = f"{self.name} + {self.position(loops)}".removesuffix(" + 0")
-            call = Call(f"store<{self.part.patches[store].run}>({self.address(loops)}, {values})")
+            arguments = f"<{self.part.patches[store].run}>({self.address(loops)}, {values}"
+            if body.padding and body.columns[-1] in store.axes:
+                call = Call(f"store_some{arguments}, real{' >> j' * ('j' in loops)})")
+            else:
+                call = Call(f"store{arguments})")
             return guarded(code.is_first(axes, store) + code.conditions(store, loops), (call,))
 
         return self.each_run(write_run)

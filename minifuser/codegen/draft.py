@@ -43,7 +43,12 @@ class Part:
         # One test around all the items lets the compiler interleave them, at a price in registers.
         is_plain = (type(s.hold), s.walk, s.mover) == (Registers, Once(), Aligned()) and s.vector > 1
         outer, inner = (live, []) if is_plain or s.mover == Spans() else ([], live)
-        item = block(position, draft.code.column_axes(), guarded([*inner, inside], body))
+        item = block(position, draft.code.column_axes())
+        if padding := draft.body.padding:
+            after, before = (draft.code.index(entry, "") for entry in padding)
+            real = f"not_negative<1>({after}) & not_negative<-1>({before}) & (1 << VECTOR) - 1"
+            item, inside = block(item, Let("const unsigned", "real", real)), f"{inside} && real"
+        item += guarded([*inner, inside], body)
         return guarded(outer, unrolled("i", self.items, item))
 
 

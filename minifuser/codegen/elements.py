@@ -105,7 +105,10 @@ def lap_work(draft: Draft, part: Part, number: int) -> Block:
         for operand, array, term in zip(sink.operands, arrays, terms, strict=True):
             before.append(Array(C_TYPES[operand.dtype], array, f"[{part.vector}]"))
             element.append(Assign(f"{array}[{j}]", term))
-        after.append(Call(f"lap{number}[{draft.k}].{name}.add({', '.join(arrays)})"))
+        total, given = f"lap{number}[{draft.k}].{name}", ", ".join(arrays)
+        after.append(
+            Call(f"add_some({total}, {given}, real)" if draft.body.padding else f"{total}.add({given})")
+        )
     row = block(before, unrolled("j", part.vector, block(element)), after)
     item = block(
         (Load(part, x) for x in loads), declare, unrolled("k", draft.schedule.row_vector, row), write

@@ -36,22 +36,27 @@ from minifuser.lowering.body import Body
 from minifuser.lowering.bundles import fix_bundle
 from minifuser.lowering.lower import lower
 from minifuser.lowering.online import make_online
+from minifuser.lowering.padding import pad_runs
 from minifuser.lowering.short_runs import fold_short_run
 from minifuser.lowering.verifier import verify_body
 from minifuser.options import Options
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.legality import why_illegal
+from minifuser.scheduler.partial_reductions import split_reductions
 from minifuser.scheduler.problem import Problem, Traits, describe_traits, make_problem
+from minifuser.scheduler.scattered_outputs import scatter_outputs
 from minifuser.scheduler.schedule import Schedule
 from minifuser.scheduler.segmenter import segment
 from minifuser.scheduler.segments import Segment
 from minifuser.specialize.concretize import ConcreteGraph, concretize
 from minifuser.specialize.facts import Bindings, Facts
+from minifuser.specialize.rolls import wrap_rolls
 from minifuser.specialize.signature import Signature
 
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
 
-BODY_PASSES = (merge_axes, fold_short_run, fix_bundle, order_axes)
+REGROUPINGS = (scatter_outputs, split_reductions)  # each is kept unless it moves more bytes
+BODY_PASSES = (merge_axes, fold_short_run, fix_bundle, order_axes, pad_runs)
 STATEMENT_PASSES = (
     build_nest,
     split_edges,
@@ -128,7 +133,7 @@ class Program:
 def build_program(
     fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic, options: Options
 ) -> Program:
-    graph, segments = segment(concretize(fusion, signature), device, lower)
+    graph, segments = segment(wrap_rolls(concretize(fusion, signature)), device, lower, REGROUPINGS)
     arrangements = [arrange(each.body, graph.facts) for each in segments]
     traits = [describe_traits(arrangement) for arrangement in arrangements]
     extents = [(groups * rows, width) for groups, rows, width in (each.body.extents for each in arrangements)]

@@ -88,7 +88,7 @@ def explain_program(program: Program, bindings: Bindings) -> Explanation:
     for each, traits, schedule, kernel in zip(
         program.segments, program.traits, schedules, program.kernels(bindings, schedules), strict=True
     ):
-        read, written = each.bytes_of("load"), each.bytes_of("store")
+        read, written = each.bytes_read, each.bytes_written
         evaluate = program.graph.facts.compile_sizes([*kernel.parameters.sizes[:3], read, written])
         groups, rows, width, bytes_read, bytes_written = evaluate(*bindings)
         try:

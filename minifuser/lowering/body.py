@@ -105,6 +105,7 @@ class Body:
 
     levels: tuple[Level, ...]
     stores: tuple[Scalar, ...]
+    padding: Mask = ()  # holds at the columns that are real; see padding.py
 
     @staticmethod
     def over(*levels: Iterable[Axis], stores: tuple[Scalar, ...]) -> Body:

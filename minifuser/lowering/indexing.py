@@ -1,11 +1,15 @@
 """Index arithmetic: sizes extended with variables whose range is known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Call, Shape, Size, Symbol
+from minifuser.lowering.refusal import Refusal
 from minifuser.specialize.facts import Facts
+from minifuser.specialize.links import Dims
+
+MAX_NESTED_DIVISIONS = 3
 
 Index: TypeAlias = tuple[Size, ...]
 Mask: TypeAlias = tuple[Size, ...]  # holds where every entry is at least 0
@@ -85,6 +89,10 @@ def floordiv(index: Size, divisor: Size, facts: Facts) -> Size:
     return sizes.call("floordiv", index, divisor)
 
 
+def modulo(index: Size, divisor: Size, facts: Facts) -> Size:
+    return index - floordiv(index, divisor, facts) * divisor
+
+
 def dot(index: Sequence[Size], strides: Sequence[Size]) -> Size:
     total: Size = 0
     for position, stride in zip(index, strides, strict=True):
@@ -101,6 +109,19 @@ def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 
 def flatten_axes(axes: Sequence[Axis]) -> Size:
     return flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
+
+
+def regroup(
+    index: Index, shape: Shape, target: Shape, groups: Iterable[tuple[Dims, Dims]], facts: Facts
+) -> Index:
+    """The same element in `target`. `groups` pair runs of dims of the two shapes that hold the same."""
+    found: dict[int, Size] = {}
+    for own, theirs in groups:
+        flat = flatten([index[dim] for dim in own], [shape[dim] for dim in own])
+        if len(theirs) > 1 and sizes.nesting(flat) >= MAX_NESTED_DIVISIONS:
+            raise Refusal("its reshapes would need too much index arithmetic")
+        found.update(zip(theirs, unflatten(flat, tuple(target[dim] for dim in theirs), facts), strict=True))
+    return tuple(found.get(dim, 0) for dim in range(len(target)))
 
 
 def unflatten(flat: Size, shape: Shape, facts: Facts) -> Index:

@@ -17,6 +17,8 @@ from minifuser.lowering.bundles import nest_totals
 from minifuser.lowering.indexing import Axis, Index, Mask, Variable
 from minifuser.lowering.paths import count_paths
 from minifuser.lowering.placement import Placement
+from minifuser.lowering.places import place_along
+from minifuser.lowering.refusal import Refusal
 from minifuser.specialize.concretize import ConcreteGraph
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import Buffer
@@ -25,7 +27,6 @@ from minifuser.specialize.signature import Buffer
 MAX_VALUES = 600
 MAX_BUFFERS = 48
 MAX_REDUCTIONS = 16
-MAX_NESTED_DIVISIONS = 3
 MAX_PATHS = 4096
 
 _TOO_MANY_INDICES = "the kernel would compute the same tensors at too many indices"
@@ -35,10 +36,6 @@ EXACT_SUM_TERMS = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}
 
 Request: TypeAlias = tuple[Node, Index, Mask]
 Steps: TypeAlias = Generator[Request, Scalar, Scalar]
-
-
-class Refusal(Exception):
-    """The group cannot be one kernel. The message says why, in a user's terms."""
 
 
 def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping[Node, Buffer]) -> Body:
@@ -125,7 +122,8 @@ class _Walk:
         value = self._resolve((node, index, ()))
         if value.op == "narrow" and value.detail == buffer.dtype:
             value = value.operands[0]
-        return Scalar("store", value.dtype, (value,), buffer, indexing.dot(index, buffer.strides))
+        place = place_along(node.attrs.get("path", ()), index, self.facts)
+        return Scalar("store", value.dtype, (value,), buffer, indexing.dot(place, buffer.strides))
 
     def _placed_index(self, node: Node) -> Index:
         return tuple(indexing.flatten_axes(self.placement.digits(node, dim)) for dim in range(node.ndim))
@@ -208,18 +206,20 @@ class _Walk:
 
     def _take_slice(self, node: Node, index: Index, mask: Mask) -> Steps:
         dim, start, step = node.attrs["dim"], node.attrs["start"], node.attrs["step"]
-        return (yield node.operands[0], with_size(index, dim, start + index[dim] * step), mask)
+        position = start + index[dim] * step
+        if "wraps" in node.attrs:
+            position = indexing.modulo(position, node.shape[dim], self.facts)
+        return (yield node.operands[0], with_size(index, dim, position), mask)
 
     def _reshape(self, node: Node, index: Index, mask: Mask) -> Steps:
         source = node.operands[0]
-        result: dict[int, Size] = {}
-        for own, theirs in node.attrs["groups"]:
-            flat = indexing.flatten([index[dim] for dim in own], [node.shape[dim] for dim in own])
-            if len(theirs) > 1 and sizes.nesting(flat) >= MAX_NESTED_DIVISIONS:
-                raise Refusal("its reshapes would need too much index arithmetic")
-            digits = indexing.unflatten(flat, tuple(source.shape[dim] for dim in theirs), self.facts)
-            result.update(zip(theirs, digits, strict=True))
-        return (yield source, tuple(result.get(dim, 0) for dim in range(source.ndim)), mask)
+        return (
+            yield (
+                source,
+                indexing.regroup(index, node.shape, source.shape, node.attrs["groups"], self.facts),
+                mask,
+            )
+        )
 
     def _reduce(self, node: Node, index: Index, _: Mask) -> Steps:
         source, dims, combiner = node.operands[0], node.attrs["dims"], REDUCTIONS[node.label].combiner

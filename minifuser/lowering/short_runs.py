@@ -61,11 +61,15 @@ def _innermost_pair(body: Body) -> tuple[Axis, Axis] | None:
     return next((pair for pair in pairs if (pinned | masked).isdisjoint(pair)), None)
 
 
+def is_large(body: Body, facts: Facts) -> bool:
+    return not facts.less(sizes.product(body.extents), MIN_ELEMENTS)
+
+
 def _pays(body: Body, short: Axis, columns: list[Axis], bundled: bool, facts: Facts) -> bool:
     """It sets guards, so it is asked last."""
     itemsize = min(access.itemsize for access in body.large_accesses)
     return (
-        not facts.less(sizes.product(body.extents), MIN_ELEMENTS)
+        is_large(body, facts)
         and not facts.less(MAX_RUN, short.extent)
         and not facts.divides((WHOLE_RUN_BYTES if bundled else VECTOR_BYTES) // itemsize, short.extent)
         and not facts.less(sizes.product(axis.extent for axis in columns), MIN_COLUMNS)

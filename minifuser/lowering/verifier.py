@@ -18,10 +18,10 @@ def verify_body(body: Body) -> None:
     axes = [axis for level in body.levels for axis in level.axes]
     if len(body.levels) < 2 or body.levels[0].folded or body.levels[-1].folded or len(set(axes)) < len(axes):
         raise CompileError("a body needs rows and columns, and each axis in one level")
-    if set(body.stores) != set(body.having("store")) or len({x.buffer for x in body.stores}) < len(
+    if set(body.stores) != set(body.having("store")) or len({(x.buffer, x.index) for x in body.stores}) < len(
         body.stores
     ):
-        raise CompileError("a body must end in its stores, one for each buffer")
+        raise CompileError("a body must end in its stores, one for each place")
     own = frozenset(body.axes)
     for scalar in body.scalars:
         for fault in _faults(body, own, scalar):

@@ -11,7 +11,7 @@ from minifuser.ops.channel_norms import (
 )
 from minifuser.ops.creation import DropoutResult, dropout, dropout_backward, full, iota, rand, randn
 from minifuser.ops.gathers import embedding, gather, index_select, scatter
-from minifuser.ops.joins import cat, pad, select_scatter, slice_scatter, stack
+from minifuser.ops.joins import cat, pad, roll, select_scatter, slice_scatter, stack
 from minifuser.ops.losses import CrossEntropyResult, cross_entropy, cross_entropy_backward
 from minifuser.ops.norms import (
     NormGradients,
@@ -244,6 +244,7 @@ __all__ = [
     "reshape",
     "rms_norm",
     "rms_norm_backward",
+    "roll",
     "round",
     "rsqrt",
     "scatter",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes, subscript
-from minifuser.ir.primitives import SizeLike, require, take_slice, with_size
+from minifuser.ir.primitives import SizeLike, as_size, require, take_slice, with_size
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, result_type
 from minifuser.ops.checks import as_shape, axis, check_choice, tensor, with_shape
@@ -39,6 +39,25 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
     given = _tensors(tensors, "stack")
     pieces = [with_shape(piece, given[0].shape, f"stack: tensor {i}") for i, piece in enumerate(given)]
     return cat([unsqueeze(piece, dim) for piece in pieces], dim)
+
+
+def roll(x: Value, shifts: SizeLike | Sequence[SizeLike], dims: int | Sequence[int] = ()) -> Value:
+    """As `torch.roll`: with no dims, it rolls the flattened tensor."""
+    x, dims = tensor(x, "roll: x"), [dims] if isinstance(dims, int) else dims
+    amounts = [
+        as_size(each, "roll: shifts") for each in (shifts if isinstance(shifts, Sequence) else [shifts])
+    ]
+    if len(amounts) == 1 and (not dims or (not x.ndim and list(dims) in ([0], [-1]))):
+        return primitives.reshape(roll(primitives.reshape(x, (sizes.product(x.shape),)), amounts, 0), x.shape)
+    if len(amounts) != len(dims) or not dims:
+        raise GraphError(f"roll: expected a shift for each dim, got {len(amounts)} for {len(dims)}")
+    for amount, dim in zip(amounts, [axis(x, dim, "roll") for dim in dims], strict=True):
+        size = x.shape[dim]
+        start = -amount % sizes.call("max", size, 1)
+        x = primitives.reshape(
+            _join([take_slice(x, dim, start, size - start, 1), take_slice(x, dim, 0, start, 1)], dim), x.shape
+        )
+    return x
 
 
 def pad(x: Value, pad: Sequence[SizeLike], mode: str = "constant", value: Operand | None = None) -> Value:

@@ -5,39 +5,35 @@ sample's sums.
 """
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
 
 from minifuser.ir.combiners import REDUCTIONS
 from minifuser.ir.graph import Node, topological
-from minifuser.ir.sizes import Shape
 from minifuser.lowering.indexing import Axis
 from minifuser.lowering.placement import Placement
+from minifuser.scheduler.segments import broadcast_later
 from minifuser.specialize.concretize import ConcreteGraph
+from minifuser.specialize.rewriting import like, rewrite
 
 NEIGHBOURS = 8  # the reductions before and after one that it might share a kernel with
 
 
-def split_reductions(graph: ConcreteGraph, kept: Container[Node]) -> ConcreteGraph | None:
-    """The graph with all such splits, if there are any. Those of `kept` stay whole."""
+def split_reductions(graph: ConcreteGraph) -> ConcreteGraph | None:
+    """The graph with all such splits, if there are any. A total that a larger tensor uses stays whole."""
     nodes = topological(graph.results)
     reductions = [node for node in nodes if node.op == "reduce"]
-    if len(reductions) < 2 or all(node in kept for node in reductions):
+    if len({(node.operands[0].shape, node.shape) for node in reductions}) < 2:
         return None
+    kept = broadcast_later(graph)
     placement = Placement(nodes, lambda _: False, reductions[0].operands[0])
     for node in reductions:
         placement.extend(node.operands[0])
     if not (first_parts := dict(_first_parts(reductions, placement, kept))):
         return None
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        operands = tuple(new[operand] for operand in node.operands)
-        if node in first_parts:
-            new[node] = _in_two_parts(node, operands[0], placement, first_parts[node])
-        else:
-            new[node] = node if operands == node.operands else _like(node, node.op, operands, node.shape)
-    for node in topological(new[result].operands[0] for result in graph.results):
-        graph.layouts.infer(node)
-    return replace(graph, results=[new[result] for result in graph.results])
+
+    def change(old: Node, new: Node) -> Node:
+        return _in_two_parts(old, new.operands[0], placement, first_parts[old]) if old in first_parts else new
+
+    return rewrite(graph, change)
 
 
 def _first_parts(
@@ -62,17 +58,10 @@ def _in_two_parts(node: Node, x: Node, placement: Placement, first: set[Axis]) -
     digits = [(dim, axis) for dim in range(x.ndim) for axis in placement.digits(source, dim)]
     groups = {dim: tuple(n for n, digit in enumerate(digits) if digit[0] == dim) for dim, _ in digits}
     shape = tuple(axis.extent for _, axis in digits)
-    x = _like(x, "reshape", (x,), shape, groups=tuple((own, (dim,)) for dim, own in groups.items()))
+    x = like(x, "reshape", (x,), shape, groups=tuple((own, (dim,)) for dim, own in groups.items()))
     for is_first in (True, False):
         dims = tuple(n for n, (dim, a) in enumerate(digits) if dim in reduced and (a in first) == is_first)
         shape = tuple(1 if n in dims else size for n, size in enumerate(shape))
-        x = _like(node, "reduce", (x,), shape, function=node.label, dims=dims)
+        x = like(node, "reduce", (x,), shape, function=node.label, dims=dims)
     kept = tuple(((dim,), own) for dim, own in groups.items() if dim not in reduced)
-    return _like(node, "reshape", (x,), node.shape, groups=kept)
-
-
-def _like(model: Node, op: str, operands: tuple[Node, ...], shape: Shape, **attrs: object) -> Node:
-    """A node whose values are of the same type as the model's."""
-    node = Node(op, operands, shape, model.dtype, attrs or model.attrs)
-    node.fits = model.fits
-    return node
+    return like(node, "reshape", (x,), node.shape, groups=kept)

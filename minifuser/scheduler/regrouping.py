@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from minifuser.ir.graph import Node
-from minifuser.lowering.lower import Refusal
+from minifuser.lowering.refusal import Refusal
 from minifuser.scheduler.segments import UNRELATED, Segment
 from minifuser.specialize.signature import Buffer
 

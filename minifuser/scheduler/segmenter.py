@@ -5,6 +5,8 @@ together, or else starts a new one. The pointwise values that a root needs are c
 unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
 """
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from minifuser.errors import CompileError
@@ -13,10 +15,9 @@ from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Size
 from minifuser.lowering.inplace import can_write_in_place
-from minifuser.lowering.lower import Refusal
+from minifuser.lowering.refusal import Refusal
 from minifuser.scheduler import cuts
 from minifuser.scheduler.device import DeviceModel
-from minifuser.scheduler.partial_reductions import split_reductions
 from minifuser.scheduler.regrouping import join_neighbours, write_later
 from minifuser.scheduler.segments import (
     UNRELATED,
@@ -39,21 +40,28 @@ LAUNCH_BYTES = 4 << 20  # that memory could move in the time of a launch
 
 
 def segment(
-    graph: ConcreteGraph, device: DeviceModel, lower: Lowering
+    graph: ConcreteGraph,
+    device: DeviceModel,
+    lower: Lowering,
+    regroupings: Iterable[Callable[[ConcreteGraph], ConcreteGraph | None]],
 ) -> tuple[ConcreteGraph, list[Segment]]:
-    """`lower` gives the body that stores some nodes and loads others, or raises `Refusal`. The graph that
-    comes back has some reductions split, if that moves fewer bytes."""
-    spread = broadcast_later(graph)
-    whole = _Segmenter(graph, SegmentBuilder(graph, device, lower, spread)).run()
-    if len(whole) > 1 and (split := split_reductions(graph, spread)):
-        in_parts = _Segmenter(split, SegmentBuilder(split, device, lower, broadcast_later(split))).run()
-        if graph.facts.less(_cost(in_parts), _cost(whole)):
-            return split, in_parts
-    return graph, whole
+    """`lower` gives the body that stores some nodes and loads others, or raises `Refusal`. A regrouping may
+    offer another graph with the same results. The cheapest comes back, with its segments."""
+
+    def cut(graph: ConcreteGraph) -> list[Segment]:
+        return _Segmenter(graph, SegmentBuilder(graph, device, lower, broadcast_later(graph))).run()
+
+    segments = cut(graph)
+    for regroup in regroupings:
+        if offered := regroup(graph):
+            with suppress(CompileError):
+                if not graph.facts.less(_cost(segments), _cost(other := cut(offered))):
+                    graph, segments = offered, other
+    return graph, segments
 
 
 def _cost(segments: list[Segment]) -> Size:
-    return sizes.total(x.bytes_of("load") + x.bytes_of("store") + x.launches * LAUNCH_BYTES for x in segments)
+    return sizes.total(x.bytes_read + x.bytes_written + x.launches * LAUNCH_BYTES for x in segments)
 
 
 @dataclass
@@ -201,7 +209,9 @@ class _Segmenter:
         if (node, self.segments[home]) in self.refused:
             return False
         outputs = (
-            b for t, b in self.segments[home].targets.items() if t.op == "output" and t.operands[0] is node
+            buffer
+            for target, buffer in self.segments[home].targets.items()
+            if target.op == "output" and target.operands[0] is node and "path" not in target.attrs
         )
         # A rounded copy will not do: all readers of a value must see the same bits.
         returned = next((b for b in outputs if b.role == "output" and is_exact(node)), None)

@@ -10,7 +10,7 @@ from minifuser.ir.sizes import Size
 from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.indexing import linear_form
-from minifuser.lowering.lower import Refusal
+from minifuser.lowering.refusal import Refusal
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics.column_sums import column_sum_capacity
 from minifuser.scheduler.problem import state_bytes
@@ -36,9 +36,17 @@ class Segment:
     def launches(self) -> int:
         return 2 if self.body.trailing else 1
 
-    def bytes_of(self, access: str) -> Size:
-        """Of its loads or of its stores, with each tensor counted once."""
-        return sizes.total(map(footprint, dict.fromkeys(x.buffer for x in self.body.having(access))))
+    @property
+    def bytes_read(self) -> Size:
+        """With each tensor counted once."""
+        return sizes.total(map(footprint, dict.fromkeys(load.buffer for load in self.body.having("load"))))
+
+    @property
+    def bytes_written(self) -> Size:
+        alive = {store.buffer for store in self.body.stores}
+        return sizes.total(
+            sizes.product(x.shape) * b.dtype.itemsize for x, b in self.targets.items() if b in alive
+        )
 
 
 def footprint(buffer: Buffer) -> Size:

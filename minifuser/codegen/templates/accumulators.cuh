@@ -43,6 +43,15 @@ template <class Accumulator, class T> __forceinline__ void add_one(Accumulator& 
   total.add(terms, &index);
 }
 
+// The terms whose bits are set in `real`.
+template <class Accumulator, class T, int N> __forceinline__ void add_some(Accumulator& total, const T (&terms)[N], unsigned real) {
+  if (real == (1 << N) - 1) return total.add(terms);
+  Accumulator part = Accumulator::identity();
+  #pragma unroll
+  for (int j = 0; j < N; ++j) if (real >> j & 1) add_one(part, terms[j]);
+  total.merge(part);
+}
+
 template <class T> struct alignas(4) alignas(T) Sum {
   T value;
   static Sum identity() { return {0}; }

@@ -169,6 +169,18 @@ template <int RUN, class T, class Held> __forceinline__ void store(T* to, const 
   write_global<RUN * sizeof(T)>(to, words);
 }
 
+// The elements whose bits are set in `real`.
+template <int RUN, class T, class Held> __forceinline__ void store_some(T* to, const Held* values, unsigned real) {
+  unsigned words[(RUN * sizeof(T) + 3) / 4] = {};
+  encode<RUN, T>(words, values);
+  if (~real % (1 << RUN) == 0) return write_global<RUN * sizeof(T)>(to, words);
+  #pragma unroll
+  for (int j = 0; j < RUN; ++j) {
+    const unsigned part = words[j * sizeof(T) / 4] >> j * sizeof(T) % 4 * 8;
+    if (real >> j & 1) write_global<sizeof(T)>(to + j, sizeof(T) < 4 ? &part : words + j * sizeof(T) / 4);
+  }
+}
+
 // Bit j, below 16, says whether `first + SLOPE * j` is at least 0.
 template <int SLOPE> __forceinline__ unsigned not_negative(index_t first) {
   if constexpr (SLOPE > 0) return first >= 0 ? ~0u : first < -16 ? 0 : ~0u << -first;

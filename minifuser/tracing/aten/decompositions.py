@@ -30,7 +30,7 @@ DECOMPOSED = """
     hardtanh_backward heaviside huber_loss huber_loss_backward log_sigmoid_backward log_sigmoid_forward
     logaddexp logit logit_backward mish mish_backward mse_loss mse_loss_backward nansum native_batch_norm
     native_layer_norm new_full new_ones new_zeros nll_loss2d_forward nll_loss_forward
-    pixel_shuffle pixel_unshuffle rad2deg roll rot90 select_backward slice_backward smooth_l1_loss
+    pixel_shuffle pixel_unshuffle rad2deg rot90 select_backward slice_backward smooth_l1_loss
     smooth_l1_loss_backward softshrink split std_mean threshold tril triu unbind unsafe_split xlogy
 """
 

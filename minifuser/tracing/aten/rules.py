@@ -221,7 +221,7 @@ POINTWISE: dict[Any, Rule] = {
         bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp copysign cos cosh div eq erf erfc
         exp exp2 expm1 flip floor floor_divide fmod frac ge gelu gt isinf isnan isneginf isposinf le
         leaky_relu lerp log log10 log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill
-        maximum minimum mul nan_to_num ne neg pow reciprocal relu remainder round rsqrt sigmoid sign signbit
+        maximum minimum mul nan_to_num ne neg pow reciprocal relu remainder roll round rsqrt sigmoid sign signbit
         silu sin sinh softplus sqrt sub tan tanh trunc where full
     """),
     **_same_name(

@@ -28,11 +28,14 @@ class Elementwise:
     kinds: str = "bif"  # the common types that it takes, as in `dtypes.kind`
     costly: bool = False  # worth a register, rather than computing it again after a reduction
     selects: bool = False  # the result is one of its operands
+    coarse: bool = False  # a half tensor gets the cheaper `coarse_<name>` of math.cuh instead
 
 
-def _libm(name: str, reference: Callable[..., torch.Tensor], arity: int = 1) -> Elementwise:
+def _libm(
+    name: str, reference: Callable[..., torch.Tensor], arity: int = 1, coarse: bool = False
+) -> Elementwise:
     operands = ", ".join(f"{{{position}}}" for position in range(arity))
-    return Elementwise(arity, Rule.FLOAT, f"{name}{{f}}({operands})", reference, costly=True)
+    return Elementwise(arity, Rule.FLOAT, f"{name}{{f}}({operands})", reference, costly=True, coarse=coarse)
 
 
 def _infix(
@@ -52,9 +55,10 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "add": _helper("plus", 2, torch.add, "bif"),
     "sub": _helper("minus", 2, torch.sub),
     "mul": _helper("times", 2, torch.mul, "bif"),
+    "fma": Elementwise(3, Rule.FLOAT, "fma{f}({0}, {1}, {2})", lambda a, b, c: a * b + c),
     "neg": _helper("negate", 1, torch.neg),
     "abs": _helper("magnitude", 1, torch.abs),
-    "div": Elementwise(2, Rule.FLOAT, "{0} / {1}", torch.div, costly=True),
+    "div": Elementwise(2, Rule.FLOAT, "{0} / {1}", torch.div, costly=True, coarse=True),
     "reciprocal": Elementwise(1, Rule.FLOAT, "1 / {0}", torch.reciprocal, costly=True),
     "floor_divide": _helper("floor_divide", 2, torch.floor_divide, costly=True),
     "trunc_divide": _helper(
@@ -83,16 +87,17 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "trunc": Elementwise(1, Rule.PROMOTE, "trunc{f}({0})", torch.trunc, "f"),
     "round": Elementwise(1, Rule.PROMOTE, "rint{f}({0})", torch.round, "f"),
     "copysign": Elementwise(2, Rule.FLOAT, "copysign{f}({0}, {1})", torch.copysign),
-    "sigmoid": Elementwise(1, Rule.FLOAT, "sigmoid({0})", torch.sigmoid, costly=True),
+    "sigmoid": Elementwise(1, Rule.FLOAT, "sigmoid({0})", torch.sigmoid, costly=True, coarse=True),
+    "ndtr": Elementwise(1, Rule.FLOAT, "ndtr({0})", torch.special.ndtr, costly=True, coarse=True),
     "sqrt": _libm("sqrt", torch.sqrt),
     "rsqrt": _libm("rsqrt", torch.rsqrt),
-    "exp": _libm("exp", torch.exp),
+    "exp": _libm("exp", torch.exp, coarse=True),
     "exp2": _libm("exp2", torch.exp2),
-    "expm1": _libm("expm1", torch.expm1),
-    "log": _libm("log", torch.log),
+    "expm1": _libm("expm1", torch.expm1, coarse=True),
+    "log": _libm("log", torch.log, coarse=True),
     "log2": _libm("log2", torch.log2),
     "log10": _libm("log10", torch.log10),
-    "log1p": _libm("log1p", torch.log1p),
+    "log1p": _libm("log1p", torch.log1p, coarse=True),
     "sin": _libm("sin", torch.sin),
     "cos": _libm("cos", torch.cos),
     "tan": _libm("tan", torch.tan),
@@ -102,11 +107,11 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "atan2": _libm("atan2", torch.atan2, arity=2),
     "sinh": _libm("sinh", torch.sinh),
     "cosh": _libm("cosh", torch.cosh),
-    "tanh": _libm("tanh", torch.tanh),
+    "tanh": _libm("tanh", torch.tanh, coarse=True),
     "asinh": _libm("asinh", torch.asinh),
     "acosh": _libm("acosh", torch.acosh),
     "atanh": _libm("atanh", torch.atanh),
-    "erf": _libm("erf", torch.erf),
+    "erf": _libm("erf", torch.erf, coarse=True),
     "erfc": _libm("erfc", torch.erfc),
     "erfinv": _libm("erfinv", torch.erfinv),
 }

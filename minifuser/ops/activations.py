@@ -6,12 +6,13 @@ import torch
 
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value
-from minifuser.ops.checks import check_choice, floating, promoted, scalar, tensor, widen
-from minifuser.ops.pointwise import erf, exp, log1p, maximum, reciprocal, sigmoid, where
+from minifuser.ops.checks import apply_for, check_choice, floating, promoted, scalar, tensor, widen
+from minifuser.ops.pointwise import fma, maximum, reciprocal, where
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), at half the cost. For GELU, 2u = x * (linear + cubic * x**2).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_LOG_PEAK_DENSITY = -0.5 * math.log(2 * math.pi)
 
 
 def relu(x: Value) -> Value:
@@ -34,49 +35,40 @@ def leaky_relu_backward(dy: Value, x: Value, negative_slope: Operand = 0.01) -> 
     return convert(where(x > 0, dy, dy * slope), dtype)
 
 
-def _normal_cdf(x: Value) -> Value:
-    return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
-
-
-def _sigmoid_for(dtype: torch.dtype, x: Value) -> Value:
-    """Widened, and only as accurate as a result of `dtype` needs."""
-    return widen(sigmoid(convert(x, dtype)))
-
-
-def _approximate_normal_cdf(x: Value, dtype: torch.dtype) -> Value:
-    return _sigmoid_for(dtype, x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+def _normal_cdf(x: Value, dtype: torch.dtype, approximate: str) -> Value:
+    if approximate == "tanh":
+        return apply_for(dtype, "sigmoid", x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR))
+    return apply_for(dtype, "ndtr", x)
 
 
 def gelu(x: Value, approximate: str = "none") -> Value:
     check_choice(approximate, ("none", "tanh"), "gelu: approximate")
     x = floating(x, "gelu: x")
     wide = widen(x)
-    cdf = _approximate_normal_cdf(wide, x.dtype) if approximate == "tanh" else _normal_cdf(wide)
-    return convert(wide * cdf, x.dtype)
+    return convert(wide * _normal_cdf(wide, x.dtype, approximate), x.dtype)
 
 
 def gelu_backward(dy: Value, x: Value, approximate: str = "none") -> Value:
     check_choice(approximate, ("none", "tanh"), "gelu_backward: approximate")
     dtype, (dy, x) = promoted("gelu_backward", dy=dy, x=x)
+    cdf = _normal_cdf(x, dtype, approximate)
     if approximate == "tanh":
-        cdf = _approximate_normal_cdf(x, dtype)
-        density = cdf * (1 - cdf) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x))
+        density = fma(-cdf, cdf, cdf) * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR)
     else:
-        cdf = _normal_cdf(x)
-        density = exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
-    return convert(dy * (cdf + x * density), dtype)
+        density = apply_for(dtype, "exp", fma(x * x, -0.5, _LOG_PEAK_DENSITY))
+    return convert(dy * fma(x, density, cdf), dtype)
 
 
 def silu(x: Value) -> Value:
     x = floating(x, "silu: x")
     wide = widen(x)
-    return convert(wide * _sigmoid_for(x.dtype, wide), x.dtype)
+    return convert(wide * apply_for(x.dtype, "sigmoid", wide), x.dtype)
 
 
 def silu_backward(dy: Value, x: Value) -> Value:
     dtype, (dy, x) = promoted("silu_backward", dy=dy, x=x)
-    gate = _sigmoid_for(dtype, x)
-    return convert(dy * gate * (1 + x * (1 - gate)), dtype)
+    gate = apply_for(dtype, "sigmoid", x)
+    return convert(dy * gate * fma(x, 1 - gate, 1), dtype)
 
 
 def softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
@@ -85,14 +77,15 @@ def softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
     beta = scalar(beta, "softplus: beta", wide.dtype)
     scaled = wide * beta
     is_linear = scaled > scalar(threshold, "softplus: threshold", wide.dtype)
-    return convert(where(is_linear, wide, log1p(exp(scaled)) * reciprocal(beta)), x.dtype)
+    curve = apply_for(x.dtype, "log1p", apply_for(x.dtype, "exp", scaled))
+    return convert(where(is_linear, wide, curve * reciprocal(beta)), x.dtype)
 
 
 def softplus_backward(dy: Value, x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
     dtype, (dy, x) = promoted("softplus_backward", dy=dy, x=x)
     scaled = x * scalar(beta, "softplus_backward: beta", x.dtype)
     is_linear = scaled > scalar(threshold, "softplus_backward: threshold", x.dtype)
-    return convert(where(is_linear, dy, dy * sigmoid(scaled)), dtype)
+    return convert(where(is_linear, dy, dy * apply_for(dtype, "sigmoid", scaled)), dtype)
 
 
 def sigmoid_backward(dy: Value, output: Value) -> Value:
@@ -102,4 +95,4 @@ def sigmoid_backward(dy: Value, output: Value) -> Value:
 
 def tanh_backward(dy: Value, output: Value) -> Value:
     dtype, (dy, output) = promoted("tanh_backward", dy=dy, output=output)
-    return convert(dy * (1 - output * output), dtype)
+    return convert(dy * fma(-output, output, 1), dtype)

@@ -9,7 +9,7 @@ from minifuser.errors import GraphError
 from minifuser.ir import dtypes, primitives
 from minifuser.ir.primitives import SizeLike, as_size, convert, wrap_dim
 from minifuser.ir.sizes import Shape
-from minifuser.ir.value import Operand, Value, as_value, result_type
+from minifuser.ir.value import Operand, Value, apply, as_value, result_type
 
 Dims: TypeAlias = int | Sequence[int]
 
@@ -45,6 +45,11 @@ def scalar(x: object, name: str, dtype: torch.dtype) -> Value:
 def widen(x: Value) -> Value:
     """Half types as fp32. The steps of a composite then stay fp32, wherever the graph is cut."""
     return convert(x, dtypes.compute_dtype(x.dtype))
+
+
+def apply_for(dtype: torch.dtype, function: str, x: Value) -> Value:
+    """A row of `ELEMENTWISE`: widened, and only as accurate as a result of `dtype` needs."""
+    return widen(apply(function, convert(x, dtype)))
 
 
 def promoted(op: str, **operands: Operand) -> tuple[torch.dtype, list[Value]]:

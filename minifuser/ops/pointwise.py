@@ -43,6 +43,11 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or"
 bitwise_left_shift, bitwise_right_shift = map(_binary, ("bitwise_left_shift", "bitwise_right_shift"))
 
 
+def fma(x: Operand, factor: Operand, addend: Operand) -> Value:
+    """`x * factor + addend` in floats, with one rounding. The compiler never contracts on its own."""
+    return apply("fma", x, factor, addend)
+
+
 def _factor(factor: Operand, dtype: torch.dtype, name: str) -> Value:
     """The `alpha` or `value` of an op, which takes no part in promotion."""
     if as_value(factor, name).dtype.is_floating_point and not dtype.is_floating_point:
@@ -75,7 +80,8 @@ def div(x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Valu
 def addcmul(x: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = 1) -> Value:
     """`x + value * tensor1 * tensor2`."""
     dtype, (x, tensor1, tensor2) = promoted("addcmul", x=x, tensor1=tensor1, tensor2=tensor2)
-    return convert(x + _factor(value, x.dtype, "addcmul: value") * tensor1 * tensor2, dtype)
+    scaled = tensor1 * _factor(value, x.dtype, "addcmul: value")
+    return convert(fma(scaled, tensor2, x) if dtype.is_floating_point else x + scaled * tensor2, dtype)
 
 
 def addcdiv(x: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = 1) -> Value:
@@ -89,7 +95,7 @@ def lerp(x: Operand, end: Operand, weight: Operand) -> Value:
     """`x + weight * (end - x)`, measured from the nearer end so that both ends are exact."""
     dtype, (x, end, weight) = promoted("lerp", x=x, end=end, weight=weight)
     near_start = abs(floating(weight, "lerp: the operands")) < 0.5
-    return convert(where(near_start, x, end) + where(near_start, weight, weight - 1) * (end - x), dtype)
+    return convert(fma(where(near_start, weight, weight - 1), end - x, where(near_start, x, end)), dtype)
 
 
 def square(x: Operand) -> Value:

@@ -4,8 +4,8 @@ import torch
 
 from minifuser.ir.primitives import convert, wrap_dim
 from minifuser.ir.value import Value
-from minifuser.ops.checks import floating, shaped_float, widen, wrap_dims
-from minifuser.ops.pointwise import exp, log, reciprocal
+from minifuser.ops.checks import apply_for, floating, shaped_float, widen, wrap_dims
+from minifuser.ops.pointwise import exp, fma, log, reciprocal
 from minifuser.ops.reductions import cast_to_float, reduce_dims
 
 
@@ -16,7 +16,7 @@ def _row(x: Value, dim: int, op: str) -> tuple[int, ...]:
 def softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     x = cast_to_float(x, dtype, "softmax")
     row, wide = _row(x, dim, "softmax"), widen(x)
-    weights = exp(wide - reduce_dims("amax", wide, row))
+    weights = apply_for(x.dtype, "exp", wide - reduce_dims("amax", wide, row))
     return convert(weights * reciprocal(reduce_dims("sum", weights, row)), x.dtype)
 
 
@@ -40,4 +40,5 @@ def log_softmax_backward(dy: Value, output: Value, dim: int) -> Value:
     output = floating(output, "log_softmax_backward: output")
     row, y = _row(output, dim, "log_softmax_backward"), widen(output)
     dy = shaped_float(dy, y.shape, y.dtype, "log_softmax_backward: dy")
-    return convert(dy - exp(y) * reduce_dims("sum", dy, row), output.dtype)
+    probabilities = apply_for(output.dtype, "exp", y)
+    return convert(fma(-probabilities, reduce_dims("sum", dy, row), dy), output.dtype)

@@ -129,6 +129,10 @@ class GraphBuilder:
             return x
         if function == "div" and last and abs(math.frexp(last)[0]) == 0.5 and 2**-100 < abs(last) < 2**100:
             return apply("mul", x, self.constant(1 / last, dtype))
+        in_float32 = dtypes.compute_dtype(dtype) == torch.float32
+        if function == "div" and last and in_float32 and 2**-64 < abs(last) < 2**64:
+            high, low = (self.constant(part, dtype) for part in _split_reciprocal(last))
+            return apply("fma", x, high, apply("mul", x, low))
         if function != "pow":
             return None
         # The exponents that eager treats specially too, which shows at -0.0 and -inf.
@@ -139,6 +143,13 @@ class GraphBuilder:
             name = "sqrt" if last == 0.5 else "rsqrt" if last == -0.5 else "reciprocal"
             return apply(name, apply("mul", x, x) if last == -2 else x)
         return None
+
+
+def _split_reciprocal(divisor: float) -> tuple[float, float]:
+    """Two float32s that add up to it. They have one sign, so their products with an infinity add up too."""
+    mantissa, exponent = math.frexp(1 / divisor)
+    high = math.ldexp(math.trunc(mantissa * 2**24), exponent - 24)
+    return high, 1 / divisor - high
 
 
 def is_exact(node: Node) -> bool:

@@ -76,7 +76,12 @@ def test_each_elementwise_row_is_the_torch_op_of_its_name(name):
         operands = [x.long().abs() for x in operands]
     if row.rule is Rule.SELECT:
         operands[0] = operands[0] > 0
-    oracle = getattr(torch, name, lambda a, b: torch.div(a, b, rounding_mode="trunc"))
+    named_otherwise = {
+        "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+        "fma": lambda a, b, c: torch.addcmul(c, a, b),
+        "ndtr": torch.special.ndtr,
+    }
+    oracle = named_otherwise.get(name) or getattr(torch, name)
     check_graph(lambda *values: primitives.elementwise(*values, function=name), oracle, operands)
 
 

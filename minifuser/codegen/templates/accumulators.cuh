@@ -166,10 +166,10 @@ template <class T> struct ExpSum {
     if constexpr (sizeof(T) == 4) return quick_exp2(x * 1.44269504f); else return exp(x);
   }
   template <int N> __forceinline__ void add(const T (&terms)[N]) {
-    T top = peak, part = 0;
+    T top = terms[0], part = 0;
     #pragma unroll
-    for (int j = 0; j < N; ++j) top = fmax(top, terms[j]);
-    top = fmin(top, LIMIT);
+    for (int j = 1; j < N; ++j) top = maximum(top, terms[j]);  // as `Max` does, so that the two share it
+    top = fmin(fmax(top, peak), LIMIT);
     #pragma unroll
     for (int j = 0; j < N; ++j) part += decay(terms[j] - top);
     total = fma(total, decay(peak - top), part), peak = top;

@@ -183,3 +183,9 @@ __forceinline__ float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Within 2^-22 for x from 0.5 to 2, and elsewhere within 2 ulp.
+__forceinline__ float quick_log2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -86,6 +86,16 @@ __forceinline__ float divide_by_count(float a, float count) {
   return fabsf(rest) > 0 ? fmaf(rest, inverse, near) : near;
 }
 
+// a / b to the last bit, where that is 0, infinite or from 2^-50 to 2^77. A smaller or a larger one stays so, with
+// its sign. It has no branch, and elements that share b share the first three lines (Markstein's correction).
+__forceinline__ float divide_in_range(float a, float b) {
+  const float scale = copysignf(fabsf(b) < 1 ? 0x1p50f : 0x1p-50f, b), divisor = b * scale;
+  const float guess = quick_reciprocal(divisor);
+  const float inverse = fmaf(guess, fminf(fmaf(-divisor, guess, 1), 1), guess);
+  const float dividend = a * scale, near = dividend * inverse, excess = fmaf(divisor, near, -dividend);
+  return fabsf(excess) <= 0x1.fffffep127f ? fmaf(-excess, inverse, near) : near;
+}
+
 template <class T> T power(T base, T exponent) {
   if constexpr (is_float<T>) {
     if constexpr (sizeof(T) == 4) return powf(base, exponent); else return pow(base, exponent);
@@ -102,5 +112,63 @@ template <class T> __forceinline__ T sigmoid(T x) {
   if constexpr (sizeof(T) == 4) return 0.25f * quick_reciprocal(fmaf(expf(-x), 0.25f, 0.25f)); else return 1 / (1 + exp(-x));
 }
 
-// In half the instructions, and within 2^-16: enough for a tensor of 16 bits or fewer.
+// The normal distribution's CDF.
+template <class T> __forceinline__ T ndtr(T x) {
+  if constexpr (sizeof(T) == 4) return fmaf(erff(x * 0.707106781f), 0.5f, 0.5f); else return 0.5 + 0.5 * erf(x * 0.7071067811865476);
+}
+
+// The lowest coefficient comes first.
+template <class... Higher> __forceinline__ float polynomial(float x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) return lowest; else return fmaf(polynomial(x, higher...), x, lowest);
+}
+
+// The coarse forms are enough for a tensor of 16 bits or fewer, and have no branches. docs/numerics.md has their bounds.
 __forceinline__ float coarse_sigmoid(float x) { return 0.25f * quick_reciprocal(quick_exp2(fmaf(x, -1.44269504f, -2)) + 0.25f); }
+
+// A square reaches the subnormals, which the quick power flushes.
+__forceinline__ float coarse_exp(float x) {
+  const float root = quick_exp2(x * 0.721347520f);
+  return root * root;
+}
+
+// Here and below, a Taylor series takes over where the general formula cancels.
+__forceinline__ float coarse_expm1(float x) {
+  const float far = quick_exp2(x * 1.44269504f) - 1, near = x * polynomial(x, 1, 0.5f, 1.0f / 6);
+  return fabsf(x) < 0x1p-5f ? near : far;
+}
+
+__forceinline__ float coarse_tanh(float x) {
+  const float far = fmaf(quick_reciprocal(quick_exp2(x * 2.88539008f) + 1), -2, 1), near = x * polynomial(x * x, 1, -1.0f / 3);
+  return fabsf(x) < 0x1p-4f ? near : far;
+}
+
+__forceinline__ float log_of_sum(float sum, float above_one) {
+  const float far = quick_log2(sum) * 0.693147181f, near = above_one * polynomial(above_one, 1, -0.5f, 1.0f / 3);
+  return fabsf(above_one) < 0x1p-5f ? near : far;
+}
+
+__forceinline__ float coarse_log(float x) { return log_of_sum(x, x - 1); }
+
+__forceinline__ float coarse_log1p(float x) { return log_of_sum(x + 1, x); }
+
+// The polynomial is a minimax fit of log2(erfc(x)). It falls for ever, so large inputs need no clamp.
+__forceinline__ float coarse_erf(float x) {
+  const float tail = quick_exp2(fabsf(x) * polynomial(fabsf(x), -1.62790823f, -0.918376505f, -0.148936942f, 0.0297972634f, -0.00299609918f));
+  const float far = copysignf(1 - tail, x), near = x * polynomial(x * x, 1.12837917f, -0.376126389f);
+  return fabsf(x) < 0x1p-4f ? near : far;
+}
+
+// Likewise for log2(ndtr(-x)). The fit is exact at 0.7518, where the terms of GELU's derivative cancel.
+__forceinline__ float coarse_ndtr(float x) {
+  const float tail = quick_exp2(polynomial(fabsf(x), -1, -1.15067899f, -0.460570425f, -0.0511188023f, 0.00676598074f, -0.000426178944f));
+  return x > 0 ? 1 - tail : tail;
+}
+
+// An exact quotient stays exact, for a `floor` or a tie. Elements that share b share all but the last two lines.
+// The inverse is a little short, so both terms have one sign, and zeros and infinities need no care.
+__forceinline__ float coarse_div(float a, float b) {
+  const float scale = fabsf(b) < 0x1p-100f ? 0x1p32f : 0.25f, divisor = b * scale;
+  const float inverse = quick_reciprocal(divisor) * (1 - 0x1p-22f), shortfall = fmaxf(fmaf(-divisor, inverse, 1), 0x1p-60f);
+  const float dividend = a * scale;
+  return fmaf(dividend, inverse, dividend * inverse * shortfall);
+}

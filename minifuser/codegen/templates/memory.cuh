@@ -29,18 +29,35 @@ template <int MANTISSA, int BIAS> unsigned float8_bits(float x, float largest) {
   return sign | ((bits >> (23 - MANTISSA)) - ((127 - BIAS) << MANTISSA));
 }
 
+// A value that is still to be clamped to the range of e4m3. The conversion does that for free.
+struct Saturated {
+  float value;
+  Saturated() = default;
+  Saturated(float value) : value(value) {}
+};
+
 struct float8_e4m3fn {
   unsigned char bits;
   float value() const {
+#if __CUDA_ARCH__ >= 890
+    unsigned halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)bits));
+    return half_to_float(halves);
+#else
     return (bits & 0x7f) == 0x7f ? half_to_float(0x7fff) : half_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+#endif
   }
-  static unsigned pair(float low, float high) {
+  static unsigned pair(Saturated low, Saturated high) {
 #if __CUDA_ARCH__ >= 890
     unsigned short both;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high.value), "f"(low.value));
+    return both;
 #else
-    const unsigned both = float8_bits<3, 7>(low, 448) | float8_bits<3, 7>(high, 448) << 8;
+    return float8_bits<3, 7>(low.value, 448) | float8_bits<3, 7>(high.value, 448) << 8;
 #endif
+  }
+  static unsigned pair(float low, float high) {
+    const unsigned both = pair(Saturated(low), Saturated(high));
     return E4M3_SATURATES ? both : both | (fabsf(low) > 464 ? 0x7f : 0) | (fabsf(high) > 464 ? 0x7f00 : 0);
   }
 };
@@ -48,8 +65,15 @@ struct float8_e4m3fn {
 struct float8_e5m2 {
   unsigned char bits;
   float value() const { return half_to_float(bits << 8); }
-  static unsigned one(float x) { return float8_bits<2, 15>(x, 65536); }  // which is how infinity is encoded
-  static unsigned pair(float low, float high) { return one(low) | one(high) << 8; }
+  static unsigned pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+    unsigned short both;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    return both + (fabsf(low) >= 61440 ? 1 : 0) + (fabsf(high) >= 61440 ? 0x100 : 0);  // infinity is the next code
+#else
+    return float8_bits<2, 15>(low, 65536) | float8_bits<2, 15>(high, 65536) << 8;  // 65536 has infinity's code
+#endif
+  }
 };
 
 // Element `at` of packed words, in the type that kernels compute in.
@@ -72,6 +96,7 @@ template <class T> __forceinline__ float round_to(float x) {
   const unsigned word = T::pair(x, 0);
   return unpack<T>(&word, 0);
 }
+template <> __forceinline__ float round_to<bfloat16>(float x) { return bit_cast<float>(bfloat_pair(0, x)); }  // no shift
 
 // N elements as they lie in memory, filled RUN at a time. Half types stay packed, to save registers.
 template <class T, int N, int RUN> struct Pack {
@@ -141,7 +166,7 @@ template <int RUN, class T, class Held> __forceinline__ void encode(unsigned* wo
   for (int at = 0; at < RUN; at += __is_class(T) ? 2 : 1) {
     const int word = at * sizeof(T) / 4, shift = at * sizeof(T) % 4 * 8;
     if constexpr (__is_class(T)) {
-      words[word] |= T::pair(values[at], RUN > 1 ? values[at + 1] : 0) << shift;
+      words[word] |= T::pair(values[at], RUN > 1 ? values[at + 1] : Held(0)) << shift;
     } else if constexpr (sizeof(T) >= 4) {
       memcpy(&words[word], &values[at], sizeof(T));
     } else {

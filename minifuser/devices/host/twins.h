@@ -61,7 +61,8 @@ inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline int opaque_choice(bool first, int a, int b) { return first ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-inline float quick_reciprocal(float x) { return fabsf(x) > 0x1p126f ? 0 : 1 / x; }
+inline float quick_reciprocal(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) : 1 / x; }
+inline float quick_log2(float x) { return log2f(x); }
 
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;

@@ -7,6 +7,7 @@ import torch
 
 from minifuser.ir import dtypes, sizes
 from minifuser.ir.combiners import COMBINERS, REDUCTIONS
+from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.primitives import with_size
 from minifuser.ir.sizes import Size
@@ -185,7 +186,7 @@ class _Walk:
         for operand in node.operands:
             operands.append((yield operand, _broadcast_index(index, operand), mask))
         # The tensor's type decides, and not its readers, which must all get the same bits.
-        coarse = node.label == "sigmoid" and node.dtype in dtypes.NARROW_FLOATS
+        coarse = ELEMENTWISE[node.label].coarse and node.dtype in dtypes.NARROW_FLOATS
         return self._scalar(node.label, node.dtype, operands, "coarse" if coarse else None)
 
     def _change_dtype(self, node: Node, index: Index, mask: Mask) -> Steps:

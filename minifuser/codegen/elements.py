@@ -53,12 +53,10 @@ def _storing(draft: Draft, part: Part, stores: Sequence[Scalar], loops: str) -> 
     """What declares an item's results, what collects one element of each, and what writes them."""
     moved = transfers(draft, part, stores)
     counts = {x: part.patches[x].rows * part.patches[x].columns for x in stores}
+    stored = {x: draft.code.stored(x, loops) for x in stores}
     return (
-        block(Array(C_TYPES[x.dtype], draft.names[x], f"[{counts[x]}]") for x in stores),
-        block(
-            Assign(f"{x.name}[{x.position(loops)}]", draft.code.value(x.access.operands[0], loops))
-            for x in moved
-        ),
+        block(Array(stored[x][0], draft.names[x], f"[{counts[x]}]") for x in stores),
+        block(Assign(f"{x.name}[{x.position(loops)}]", stored[x.access][1]) for x in moved),
         block(Store(part, x) for x in stores),
     )
 

@@ -263,7 +263,7 @@ OTHERS: dict[Any, Rule] = {
     **dict.fromkeys([aten.scatter.src, aten.scatter.value], _scatter),
     aten._fused_rms_norm_backward: _rms_norm_backward,
     aten._log_softmax_backward_data: _log_softmax_backward,
-    aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x), dim),
+    aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x) if half_to_float else x, dim),
     aten._softmax_backward_data: lambda dy, y, dim, _: ops.softmax_backward(dy, widen(y), dim),
     aten.cat: _cat,
     aten.embedding: lambda weight, index, *_: ops.embedding(index, weight),

@@ -47,7 +47,8 @@ def _seen_in_full(body: Body) -> set[Scalar]:
     for x in reversed(body.scalars):
         target = x.buffer.dtype if x.op == "store" else x.detail if x.op == "narrow" else None
         to_integer = x.op == "convert" and dtypes.kind(x.dtype) == "i"
-        if x in seen if x.op in _KEEP_EXTREMES else not (to_integer or target in _SHORT_RANGE_FLOATS):
+        hides = x not in seen if x.op in _KEEP_EXTREMES else to_integer or target in _SHORT_RANGE_FLOATS
+        if not hides:
             seen.update(x.operands)
     return seen
 

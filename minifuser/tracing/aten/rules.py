@@ -221,8 +221,8 @@ POINTWISE: dict[Any, Rule] = {
         bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp copysign cos cosh div eq erf erfc
         exp exp2 expm1 flip floor floor_divide fmod frac ge gelu gt isinf isnan isneginf isposinf le
         leaky_relu lerp log log10 log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill
-        maximum minimum mul nan_to_num ne neg pow reciprocal relu remainder roll round rsqrt sigmoid sign signbit
-        silu sin sinh softplus sqrt sub tan tanh trunc where full
+        maximum minimum mul nan_to_num ne neg pow reciprocal relu remainder roll round rsqrt sigmoid sign
+        signbit silu sin sinh softplus sqrt sub tan tanh trunc where full
     """),
     **_same_name(
         "gelu_backward sigmoid_backward silu_backward softplus_backward tanh_backward", home=activations
@@ -264,7 +264,7 @@ OTHERS: dict[Any, Rule] = {
     **dict.fromkeys([aten.scatter.src, aten.scatter.value], _scatter),
     aten._fused_rms_norm_backward: _rms_norm_backward,
     aten._log_softmax_backward_data: _log_softmax_backward,
-    aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x), dim),
+    aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x) if half_to_float else x, dim),
     aten._softmax_backward_data: lambda dy, y, dim, _: ops.softmax_backward(dy, widen(y), dim),
     aten.cat: _cat,
     aten.embedding: lambda weight, index, *_: ops.embedding(index, weight),

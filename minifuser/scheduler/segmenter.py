@@ -27,14 +27,13 @@ from minifuser.scheduler.segments import (
     broadcast_later,
     footprint,
 )
+from minifuser.scheduler.traffic import Recipe, weigh
 from minifuser.specialize.concretize import ConcreteGraph
 from minifuser.specialize.layout import dense_strides
 from minifuser.specialize.signature import Buffer
 from minifuser.specialize.simplify import VIEWS, is_exact
 
 MAX_CANDIDATES = 4  # the earlier kernels that a root tries
-MAX_RECOMPUTED = 48  # values; a longer chain is stored even if that moves more bytes
-MAX_RECOMPUTED_COSTLY = 3  # exponentials, divisions and the like; more would outlast the loads
 SMALL_ELEMENTS = 1 << 20  # a kernel with fewer takes about as long as its launch
 LAUNCH_BYTES = 4 << 20  # that memory could move in the time of a launch
 
@@ -221,14 +220,12 @@ class _Segmenter:
             for x in cone
             if x in self.owner or x.op == "input"
         ]
-        recomputing = sum(map(footprint, loaded))
-        storing = footprint(returned) if returned else 2 * footprint(self._temporary(node))
-        # A near tie goes to recomputing, which needs no memory.
         costly = sum(
             x.op == "elementwise" and ELEMENTWISE[x.label].costly and x.shape == node.shape for x in cone
         )
-        cheap = len(cone) <= MAX_RECOMPUTED and costly <= MAX_RECOMPUTED_COSTLY
-        if cheap and not self.graph.facts.less(8 * storing, 7 * recomputing):
+        recipe = Recipe({buffer: footprint(buffer) for buffer in loaded}, len(cone), costly)
+        traffic = weigh(footprint(returned or self._temporary(node)), recipe, in_memory=bool(returned))
+        if not traffic.storing_pays(self.graph.facts.less):  # a near tie goes to what needs no memory
             return False
         if returned:
             self.buffers[node], self.owner[node] = returned, home

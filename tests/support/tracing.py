@@ -38,6 +38,18 @@ def counted():
         setattr(growth, name, count - getattr(growth, name))
 
 
+def saved_bytes(function, *inputs):
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(*inputs)
+    return sum(saved.values())
+
+
 def widened(x):
     if isinstance(x, torch.nn.Module):
         return copy.deepcopy(x).double()

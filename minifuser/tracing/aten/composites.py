@@ -20,6 +20,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from minifuser.tracing.aten.nodes import aten
+from minifuser.tracing.aten.one_hot import gather_backward
 
 RESIZES = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
@@ -179,6 +180,7 @@ _cumprod_backward.register_fake(lambda dy, x, dim, y: dy.new_empty(x.shape))
 _FORMS: dict[OpOverload, Callable[..., Any]] = {
     aten.cumprod_backward.default: _cumprod_backward,
     aten.fill_diagonal_.default: _fill_diagonal,
+    aten.gather_backward.default: gather_backward,
     aten.prod.default: _product,
     aten.prod.dim_int: _product,
     aten.rrelu.default: _rrelu,

@@ -25,6 +25,8 @@ LAUNCH_BYTES = 8 << 20  # a further launch takes the device about as long as mov
 
 # Keys of a node's `meta`.
 SAVED = "minifuser_saved"  # the forward pass saves this tensor, or a view of it
+ROUNDED = "minifuser_rounded"  # both passes compute it, and round it as if it were saved
+UNROUNDED = "minifuser_unrounded"  # both passes compute it, and neither may read back a rounded copy
 SEED = "minifuser_seed"  # it draws or picks the seeds of random ops
 
 
@@ -109,6 +111,13 @@ def is_effect(node: Node) -> bool:
     if node.op != "call_function" or is_check(node):
         return False
     return op_name(node) == "with_effects" or node.is_impure(impure_random=False)
+
+
+def written_memory(graph: Graph, base: dict[Node, Node]) -> set[Node]:
+    found = {base[target] for node in graph.nodes for target in written_operands(node)}
+    if any(is_effect(node) and not writes(node) for node in graph.nodes):  # it may reach any input
+        found.update(graph.find_nodes(op="placeholder"))
+    return found
 
 
 def op_name(node: Node) -> str:

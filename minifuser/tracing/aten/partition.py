@@ -1,8 +1,8 @@
-"""Cuts a joint graph in two. PyTorch's min-cut partitioner picks what to save, and the passes here see to it
-that what the backward pass computes again is what the forward pass computed."""
+"""Cuts a joint graph in two. PyTorch's min-cut partitioner picks what to save, `rereads` refines that,
+and the passes here see to it that what the backward pass computes again is what the forward pass computed."""
 
 import dataclasses
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -29,6 +29,7 @@ from minifuser.tracing.aten.nodes import (
     same_elements,
     traced,
 )
+from minifuser.tracing.aten.rereads import spare_rereads
 from minifuser.tracing.aten.rules import POINTWISE, RULES, VIEWS, find_rule, prims
 
 _OLD_VALUE = "minifuser_old_value"  # marks the copy of an input that the forward pass updates
@@ -53,7 +54,9 @@ def partition(
     merge_duplicates(joint.graph)
     with (
         # The partitioner has no arguments for the ops that fuse, or for what it must save.
-        mock.patch.multiple(partitioners, get_default_op_list=_op_types, choose_saved_values_set=_choose),
+        mock.patch.multiple(
+            partitioners, get_default_op_list=_op_types, choose_saved_values_set=partial(_choose, on_cpu)
+        ),
         # The graph-safe form draws from private generators, which torch.manual_seed does not reach.
         config.patch(cse=False, graphsafe_rng_functionalization=False),
         inductor_config.patch(fallback_random=False),  # or it would draw again in the backward pass
@@ -117,12 +120,13 @@ def _copy_updated_inputs(graph: Graph) -> None:
                 reader.replace_input_with(node, old)
 
 
-def _choose(graph: Graph, info: partitioners.NodeInfo, memory_budget: float = 1) -> list[Node]:
+def _choose(on_cpu: bool, graph: Graph, info: partitioners.NodeInfo, memory_budget: float = 1) -> list[Node]:
     """Of these, the partitioner drops those that the backward pass turns out not to read."""
     kept = _unrepeatable(graph, info)
     for node in kept:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return list(dict.fromkeys([*_stock_choice(graph, info, memory_budget), *kept]))
+    saved = [*_stock_choice(graph, info, memory_budget), *kept]
+    return spare_rereads(graph, info, saved, on_cpu, may_grow=memory_budget == 1)
 
 
 def _unrepeatable(graph: Graph, info: partitioners.NodeInfo) -> list[Node]:

@@ -2,21 +2,25 @@
 
 PyTorch's ops keep their order. Fusable ops wait until one of those needs their result; the region that then
 computes it also takes the nearby work on the same tensors. A region stores only what cannot be computed again
-from fewer bytes, and no second copy for a view. How a region is cut into kernels is the segmenter's business.
+with less traffic, and no second copy for a view. How a region is cut into kernels is the segmenter's business.
 
 No work moves across a barrier: an effect, or a write that later nodes read back from memory.
 """
 
 import bisect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
 
+from minifuser.ir.dtypes import NARROW_FLOATS
+from minifuser.scheduler.traffic import weigh
 from minifuser.tracing.aten.nodes import (
+    ROUNDED,
     SAVED,
+    UNROUNDED,
     bases,
     byte_count,
     first_operand,
@@ -25,20 +29,18 @@ from minifuser.tracing.aten.nodes import (
     is_view,
     misplaced_dims,
     moving_dims,
-    op_name,
     reads_elements,
     results,
     traced,
     writes,
-    written_operands,
+    written_memory,
 )
-from minifuser.tracing.aten.rules import POINTWISE, find_rule
+from minifuser.tracing.aten.recipes import bytes_read, cone, is_pointwise, recipe
 
 LOOKAHEAD = 4  # PyTorch ops that work may move ahead of: a linear layer's backward pass fits
 MAX_HELD = 4  # a value stops waiting once it keeps this many times its own bytes alive
-MAX_RECOMPUTED = 32  # nodes
+MAX_HELD_INSTEAD = 9 / 8  # of a value's bytes, by not storing it: room for a bias beside a tensor of its size
 MAX_JOINT_UPDATES = 16  # of inputs; more would not fit one kernel, so each gets a region, and like ones share
-_SLOW = ("aten.sin", "aten.cos", "aten.tan")  # each outlasts its load, all the more where it is broadcast
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,7 @@ class _Planner:
                 for operand in node.all_input_nodes:
                     self.readers.setdefault(self.memory[operand], []).append(node)
         self.returned = {self.memory[node] for node in graph.output_node().all_input_nodes}
-        self.written = {self.memory[target] for node in graph.nodes for target in written_operands(node)}
-        if any(is_effect(node) and not writes(node) for node in graph.nodes):  # it may reach any input
-            self.written.update(graph.find_nodes(op="placeholder"))
+        self.written = written_memory(graph, self.memory)
         # The values that PyTorch reads, directly or through views.
         self.wanted = {self._base(node) for node in fusable if not fusable.issuperset(node.users)}
         self.steps: list[Node | Region] = []
@@ -142,7 +142,7 @@ class _Planner:
         """The one whose value comes last goes first, and takes along those that it computes on the way."""
         if len(updates) > MAX_JOINT_UPDATES:
             for update in sorted(updates, key=lambda x: -self.position[x.all_input_nodes[-1]]):
-                if self._can_write(update, self._cone([update], self.stored.__contains__)[0], now):
+                if self._can_write(update, cone([update], self.stored.__contains__)[0], now):
                     self._flush([update], now)
 
     def _base(self, node: Node) -> Node:
@@ -154,48 +154,42 @@ class _Planner:
     def _is_used_from(self, node: Node, now: int) -> bool:
         return any(self.position[user] >= now for user in node.users)
 
-    def _cone(self, roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> tuple[set[Node], set[Node]]:
-        """What `roots` need computed, and the leaves that it reads."""
-        inner: set[Node] = set()
-        leaves: set[Node] = set()
-        stack = list(roots)
-        while stack:
-            node = stack.pop()
-            if is_leaf(node):
-                leaves.add(node)
-            elif node not in inner:
-                inner.add(node)
-                stack += node.all_input_nodes
-        return inner, leaves
-
-    def _from_memory(self, node: Node) -> tuple[set[Node], set[Node], int]:
-        """The cone of `node` down to stored values and views of them, and the bytes that it reads."""
-        inner, leaves = self._cone([node], lambda x: self._base(x) in self.stored)
-        return inner, leaves, sum(min(byte_count(x), byte_count(self._base(x))) for x in leaves)
+    def _from_memory(self, node: Node) -> tuple[set[Node], dict[Node, int]]:
+        """The cone of `node` down to stored values and views of them, and the bytes that it reads of each."""
+        inner, leaves = cone([node], lambda x: self._base(x) in self.stored)
+        return inner, bytes_read(leaves, self.memory)
 
     def _holds_too_much(self, node: Node) -> bool:
         if node in self.stored or node in self.computed or writes(node):
             return False
-        return self._from_memory(node)[2] > MAX_HELD * byte_count(node)
+        return sum(self._from_memory(node)[1].values()) > MAX_HELD * byte_count(node)
 
-    def _is_cheap(self, node: Node) -> bool:
-        inner, leaves, reads = self._from_memory(node)
-        return (
-            len(inner) <= MAX_RECOMPUTED
-            and 8 * reads <= 9 * byte_count(node)  # room for a bias beside a tensor of the same size
-            and all(is_view(x) or find_rule(x.target, POINTWISE) for x in inner)
-            and not any(op_name(x) in _SLOW for x in inner)
-            and self.written.isdisjoint(self.memory[x] for x in leaves)
-        )
+    def _should_store(self, node: Node) -> bool:
+        """Of a value that later regions need. The readers that wait for one PyTorch op share a kernel."""
+        inner, reads = self._from_memory(node)
+        if not all(map(is_pointwise, inner)) or not self.written.isdisjoint(reads):
+            return True
+        if UNROUNDED in node.meta and any(x.dtype in NARROW_FLOATS for x in results(node)):
+            return False
+        readers = [x for x in self.readers.get(self.memory[node], ()) if x not in self.computed]
+        laps: dict[int, set[Node]] = {}
+        for reader in readers:
+            laps.setdefault(self.ready_after[reader], set()).update(
+                self.memory[x] for x in reader.all_input_nodes
+            )
+        end = max((self.position[x] for x in readers), default=0)
+        held = sum(count for x, count in reads.items() if self.position[self.readers[x][-1]] < end)
+        traffic = weigh(byte_count(node), recipe(node, inner, reads), list(laps.values()))
+        return held > MAX_HELD_INSTEAD * byte_count(node) or not traffic.recomputing_pays()
 
     def _flush(self, needed: list[Node], now: int) -> None:
         by_device: dict[torch.device, list[Node]] = {}
         for node in needed:
             by_device.setdefault(self._device(node), []).append(node)
         for device, roots in by_device.items():
-            members, leaves = self._cone(roots, self.stored.__contains__)
+            members, leaves = cone(roots, self.stored.__contains__)
             neighbours = self._neighbours(members | leaves, device, now)
-            members |= self._cone(neighbours, self.stored.__contains__)[0]
+            members |= cone(neighbours, self.stored.__contains__)[0]
             members |= self._parts(members)
             members |= {x for node in members for x in node.users if self._can_write(x, members, now)}
             self._add_region(sorted(members, key=self.position.__getitem__), device)
@@ -252,20 +246,22 @@ class _Planner:
     def _add_region(self, members: list[Node], device: torch.device) -> None:
         self.computed.update(members)
         used_later = {self._base(node) for node in members if not self.computed.issuperset(node.users)}
-        outputs, rounded = [], {node for node in members if SAVED in node.meta}
+        outputs, rounded = [], {node for node in members if SAVED in node.meta or ROUNDED in node.meta}
         for node in members:
-            if node in self.wanted or (node in used_later and not self._is_cheap(node)):
+            if node in self.wanted or (node in used_later and self._should_store(node)):
                 self.stored.add(node)
                 outputs.append(node)
                 readers = self.readers.get(self.memory[node], ())
                 if any(x in self.fusable and x not in self.computed for x in readers):
                     rounded.add(self.memory[node])
+            elif node in used_later:
+                rounded.update(self._from_memory(node)[1])  # it will come again from the stored copies
         if outputs or any(map(writes, members)):
             self.steps.append(Region(members, outputs, device, rounded))
 
     def _run_in_torch(self, node: Node) -> None:
         """Also the views that it reads, with the other pieces of a split."""
-        views, _ = self._cone([node], self.stored.__contains__)
+        views, _ = cone([node], self.stored.__contains__)
         views |= {
             x for view in views if view in self.fusable for x in view.users if x.target is operator.getitem
         }

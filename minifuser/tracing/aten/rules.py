@@ -5,11 +5,10 @@ for those that it cannot take. The caller gives each result the dtype that was t
 """
 
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from minifuser import ops
 from minifuser.errors import GraphError
@@ -18,16 +17,15 @@ from minifuser.ir.primitives import SizeLike, convert, with_size, wrap_dim
 from minifuser.ir.value import Operand, Value
 from minifuser.ops import activations
 from minifuser.ops.checks import widen
-from minifuser.ops.creation import dropout_backward, positions
+from minifuser.ops.creation import dropout_backward
 from minifuser.ops.gathers import take
 from minifuser.ops.reductions import drop_dims
+from minifuser.tracing.aten import one_hot
 from minifuser.tracing.aten.random_rules import RANDOM
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 Rule: TypeAlias = Callable[..., Any]
-
-_MEAN = 1  # ATen's code for this reduction of a loss
 
 
 def _same_name(names: str, home: object = ops) -> dict[Any, Rule]:
@@ -160,47 +158,6 @@ def _group_norm_backward(dy: Value, x: Value, mean: Value, rstd: Value, weight: 
     return ops.group_norm_backward(ops.reshape(dy, x.shape), x, groups, mean, rstd, weight, weight)
 
 
-class _OneHot(NamedTuple):
-    """Rows along `dim` that hold `peak` once, and otherwise zeros."""
-
-    dim: int
-    peak: Value
-
-
-# The values that are known to have such rows.
-_ONE_HOT: MutableMapping[Value, _OneHot] = WeakIdKeyDictionary()
-
-
-def _nll_loss_backward(
-    dy: Value, x: Value, target: Value, weight: Any, reduction: int, ignore_index: Operand, total: Value
-) -> Value:
-    dim = min(1, x.ndim - 1)
-    label = ops.reshape(target, with_size(x.shape, dim, 1)).to(torch.int64)
-    counts = label != ignore_index
-    peak = -widen(ops.reshape(dy, label.shape) if dy.ndim == x.ndim - 1 > 0 else dy)
-    if reduction == _MEAN:
-        peak = peak / widen(total)
-    if weight is not None:
-        peak = peak * take(weight, 0, ops.where(counts, label, 0))
-    peak = ops.where(counts, peak, 0)
-    gradient = convert(ops.where(positions(x.shape[dim], dim, x.ndim) == label, peak, 0), x.dtype)
-    _ONE_HOT[gradient] = _OneHot(dim, peak)
-    return gradient
-
-
-def _cast(x: Value, dtype: torch.dtype) -> Value:
-    result = x.to(dtype)
-    if (rows := _ONE_HOT.get(x)) and dtype.is_floating_point:
-        _ONE_HOT.setdefault(result, _OneHot(rows.dim, widen(rows.peak.to(dtype))))
-    return result
-
-
-def _log_softmax_backward(dy: Value, y: Value, dim: int, _dtype: torch.dtype) -> Value:
-    if (rows := _ONE_HOT.get(dy)) and rows.dim == wrap_dim(dim, y.ndim):
-        return widen(dy) - ops.exp(widen(y)) * rows.peak  # with no sum, a row is read once
-    return ops.log_softmax_backward(dy, widen(y), dim)
-
-
 VIEWS: dict[Any, Rule] = {
     **_same_name("permute select transpose unsqueeze"),
     **dict.fromkeys([aten.alias, aten.detach, aten.lift_fresh, prims.view_of], _identity),
@@ -231,7 +188,7 @@ POINTWISE: dict[Any, Rule] = {
     aten.__lshift__: ops.bitwise_left_shift,
     aten.__rshift__: ops.bitwise_right_shift,
     aten._efficientzerotensor: lambda shape, dtype: ops.full(shape, 0, dtype),
-    aten._to_copy: _cast,
+    aten._to_copy: one_hot.cast,
     aten.arange: _arange,
     aten.clamp_max: lambda x, bound: ops.clamp(x, None, bound),
     aten.clamp_min: ops.clamp,
@@ -255,15 +212,16 @@ POINTWISE: dict[Any, Rule] = {
     aten.zeros: lambda shape, dtype: ops.full(shape, 0, dtype),
     aten.zeros_like: lambda x, dtype: ops.full(x.shape, 0, dtype),
     prims.convert_element_type: convert,
+    one_hot.SCATTER_PICKS: one_hot.scatter_picks,
 }
 
 OTHERS: dict[Any, Rule] = {
     **_same_name("all amax amin any argmax argmin index_select logsumexp mean prod select_scatter stack sum"),
     **dict.fromkeys([aten.index.Tensor, aten._unsafe_index.Tensor], _index),
-    **dict.fromkeys([aten.nll_loss_backward, aten.nll_loss2d_backward], _nll_loss_backward),
+    **dict.fromkeys([aten.nll_loss_backward, aten.nll_loss2d_backward], one_hot.nll_loss_backward),
     **dict.fromkeys([aten.scatter.src, aten.scatter.value], _scatter),
     aten._fused_rms_norm_backward: _rms_norm_backward,
-    aten._log_softmax_backward_data: _log_softmax_backward,
+    aten._log_softmax_backward_data: one_hot.log_softmax_backward,
     aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x) if half_to_float else x, dim),
     aten._softmax_backward_data: lambda dy, y, dim, _: ops.softmax_backward(dy, widen(y), dim),
     aten.cat: _cat,

@@ -10,19 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import minifuser as mf
 from minifuser.tracing.aten import planning, reuse
 from tests.support import DEVICE
-from tests.support.tracing import check_compiled, counted, lenient, strict, values
-
-
-def saved_bytes(function, *inputs):
-    saved = {}
-
-    def pack(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        function(*inputs)
-    return sum(saved.values())
+from tests.support.tracing import check_compiled, counted, lenient, saved_bytes, strict, values
 
 
 def test_cheap_values_are_not_saved_for_the_backward_pass():

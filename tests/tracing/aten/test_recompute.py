@@ -82,6 +82,16 @@ def test_a_value_equals_its_maximum_across_a_product():
     assert strict(function)(*(values(16, 16, dtype=bf16, seed=n) for n in range(3))).any(1).all()
 
 
+def test_a_value_equals_its_maximum_when_it_comes_again_from_a_products_operand():
+    def function(x, y, weight):
+        h = x * 0.37 + y
+        g = h * 1.1
+        top = g.amax(1, keepdim=True)
+        return (g == top) & (h @ weight).isfinite()
+
+    assert strict(function)(*(values(16, 16, dtype=bf16, seed=n) for n in range(3))).any(1).all()
+
+
 def test_saved_statistics_are_those_of_the_saved_tensor():
     def function(x, y, mask):
         return functional.log_softmax(x * y + mask * 1.1, 1)

@@ -169,6 +169,20 @@ def capped_cross_entropy(shape):
     )
 
 
+def triplet_loss(shape):
+    return Case(
+        label("triplet_loss_step", shape),
+        lambda *xs: (F.triplet_margin_loss(*xs),),
+        lambda: tuple(leaf(*shape, dt=f32) for _ in range(3)),
+    )
+
+
+def along_dim1(function, shape):
+    return Case(
+        label(f"{function.__name__}_dim1", shape), lambda x: (function(x, 1),), lambda: (rn(*shape, dt=f32),)
+    )
+
+
 def upsample_cat(shape):
     n, c, h, w = shape
     return Case(
@@ -322,6 +336,8 @@ LAYERS = [
     bn_relu_pool((64, 64, 112, 112)),
     instance_norm((2, 32, 96, 96, 96)),
     channels_first_ln((32, 768, 28, 28)),
+    channels_first_ln((256, 768, 7, 7)),
+    channels_first_ln((256, 384, 14, 14)),
     gelu_grn((64, 56, 56, 384)),
     qk_norm_rope(4, 2048, 32, 8, 128),
     gated_group_rms((8192, 4096), 8),
@@ -330,6 +346,10 @@ LAYERS = [
     biased_softmax((4096, 3, 49, 49)),
     distillation((1024, 128256)),
     capped_cross_entropy((1024, 256000)),
+    triplet_loss((32768, 1024)),
+    along_dim1(torch.softmax, (128, 393216)),
+    along_dim1(torch.sum, (128, 4096, 4095)),
+    along_dim1(torch.argmax, (128, 4096, 4095)),
     upsample_cat((16, 256, 32, 32)),
     bilinear((8, 128, 64, 64)),
     rms_block_fp8((16384, 7168)),
@@ -360,6 +380,8 @@ TINY_LAYERS = [
     biased_softmax((2, 3, 7, 7)),
     distillation((4, 32)),
     capped_cross_entropy((4, 32)),
+    triplet_loss((4, 32)),
+    along_dim1(torch.argmax, (2, 8, 7)),
     upsample_cat((2, 8, 4, 4)),
     bilinear((2, 2, 4, 4)),
     rms_block_fp8((4, 256)),

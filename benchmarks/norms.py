@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from benchmarks import harness, layers, steps
 from benchmarks.layers import bf16, f16, f32
 
+COUNT = 48
 BYTES = 30e6, 150e6
 UNUSUAL = 1 / 3  # the share of channel counts, and of image sizes, that are any number at all
 CHANNELS = 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 960, 1024, 1280, 2048
@@ -66,5 +67,5 @@ def trials(options):
 if __name__ == "__main__":
     parser = steps.parser(__doc__, jobs=12, timeout=180)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=48)
+    parser.add_argument("--count", type=int, default=COUNT)
     raise SystemExit(harness.run(trials, layers.describe, parser.parse_args()))

@@ -1,186 +1,187 @@
-"""Times the legal schedules of workloads, and shows how far the heuristic's pick is from the best.
+"""Times the legal schedules of each large kernel, and shows how far the heuristic's pick is from the best.
 
-A first round takes a random sample of the plausible schedules. Each later round takes the nearest untried
-neighbours of the best so far. Kernels compile on all cores while earlier ones are timed.
+A search starts at the pick, and keeps trying the neighbours of the best so far. Every core compiles for a
+workload of its own, and they take turns on the GPU.
+Times are in multiples of the time to copy the bytes that the kernel reads and writes.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import multiprocessing
 import random
+import re
+import time
+from unittest import mock
 
 import torch
 
 import minifuser as mf
-from benchmarks.timing import Timer, rotation, total_bytes
-from benchmarks.workloads import add_selection_arguments, selected
+from benchmarks import layers, norms, steps
+from benchmarks.neighbours import other_blocks, other_kinds
+from benchmarks.timing import rotation
+from benchmarks.workloads import SMALL, STANDARD, random_workloads
 from minifuser.devices import nvrtc
 from minifuser.runtime.executor import Executor, open_device
 from minifuser.runtime.launch import LoadedProgram
-from minifuser.scheduler.device import REGISTERS_PER_SM
-from minifuser.scheduler.legality import why_illegal
-from minifuser.scheduler.resources import patch_of
-from minifuser.scheduler.schedule import Grid, Held, Resident, Shared, Spans, Streamed
-from minifuser.scheduler.space import legal_schedules
 
 MAX_SPILLED_BYTES = 64
+TURNS_BETWEEN_KINDS = 20
+LARGE_SHARE = 1 / 8  # of the bytes of a call's largest kernel
+SUITES = {
+    "standard": lambda _: STANDARD,
+    "small": lambda _: SMALL,
+    "random": random_workloads,
+    "layers": lambda _: layers.LAYERS,
+    "norms": lambda seed: norms.draw_cases(seed, norms.COUNT),
+}
+
+gpu_turn = multiprocessing.Lock()
 
 
-def is_plausible(s, problem):
-    traits, is_held, is_resident = problem.traits, isinstance(s.hold, Held), isinstance(s.walk, Resident)
-    loaded = sum(patch_of(access, s).bytes for access in traits.streamed) * s.items
-    sums = traits.column_state_bytes * s.items * s.vector
-    registers = (loaded * (not isinstance(s.hold, Shared)) + sums) // 4
-    used = problem.width / (-(-problem.width // (s.block_columns * s.cluster)) * s.block_columns * s.cluster)
-    return (
-        s.threads >= 128
-        and used > 0.6
-        and 16 <= loaded <= 512
-        and registers + 24 <= min(200, REGISTERS_PER_SM // s.threads)
-        and (
-            s.cluster == 1
-            or (s.threads * loaded >= 8192 and s.lanes >= 32 and (s.teams == 1 or s.across_rows))
-        )
-        and (is_held or traits.reading_laps == 1 or problem.width * traits.bundle >= 4096)
-        and s.online == (not is_held and traits.online_exchanges < traits.exchanges)
-        and (s.across_rows or traits.columns_contiguous)
-        and (not is_resident or traits.column_state_bytes or s.stages > 1)
-        and (s.threads <= 512 or s.teams == 1 or s.across_rows or traits.column_state_bytes)
-        and (s.stages < 4 or not is_held)
-        and (s.stages != 1 or not is_resident)
-        and (traits.exchanges or s.hold == Streamed() or s.mover == Spans())
-    )
+def cloned(inputs):
+    return [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
 
 
-def compile_report(source, architecture):
-    return nvrtc.compile_cubin(source, architecture)[1:]
+def calls_of(workload):
+    """Executors, each with its inputs."""
+    if not isinstance(workload, steps.Case):
+        return [(Executor(workload.fusion(), mf.Options()), workload.inputs())]
+    calls, run = [], Executor.run
+
+    def record(executor, inputs):
+        calls.append((executor, cloned(inputs)))
+        return run(executor, inputs)
+
+    with torch.device("cuda"):
+        arguments = workload.make()
+    torch._dynamo.reset()
+    with mock.patch.object(Executor, "run", record):
+        steps.step(torch.compile(workload.fn, backend="minifuser", dynamic=False), arguments)
+    return calls
 
 
 class Search:
-    """Over the schedules of a workload's largest segment."""
+    """Over the schedules of one segment."""
 
-    def __init__(self, workload):
-        self.workload = workload
-        executor = Executor(workload.fusion(), mf.Options())
-        self.program, self.bindings = executor.program_for(executor.signature(workload.inputs()))
-        problems = self.program.problems(self.bindings)
-        self.segment = max(range(len(problems)), key=lambda n: problems[n].rows * problems[n].width)
-        self.problem, self.picks = problems[self.segment], self.program.schedules(self.bindings)
-        self.pick = self.picks[self.segment]
-        self.space = [
-            s for s in legal_schedules(self.problem, self.program.device) if is_plausible(s, self.problem)
-        ]
-        self.results, self.tried, self.copy = {}, set(), None
+    def __init__(self, program, bindings, segment, inputs, moved_bytes):
+        self.program, self.bindings, self.segment, self.inputs = program, bindings, segment, inputs
+        self.problem, self.picks = program.problems(bindings)[segment], program.schedules(bindings)
+        self.pick, self.results, self.tried = self.picks[segment], {}, set()
+        kernels = program.kernels(bindings, self.picks)
+        with gpu_turn:
+            self.expected = self.results_of(self.plan(kernels))
+            self.copy = steps.gpu_timer().copy_microseconds(moved_bytes)
+            self.input_sets = rotation(lambda: cloned(inputs), moved_bytes)
 
-    def propose(self, count):
-        draw = random.Random(len(self.tried))
-        if not self.tried:
-            sample = draw.sample(self.space, len(self.space))
-            simple = [
-                s
-                for s in sample
-                if s.threads <= 512 and s.stages <= 2 and s.cluster * s.teams == max(s.cluster, s.teams)
-            ]
-            return list(dict.fromkeys([self.pick, *simple[: count * 3 // 4], *sample]))[:count]
-        ranked = sorted(self.results, key=lambda s: self.results[s]["us"])
-        best_of_vector = {s.vector: s for s in reversed(ranked)}
-        best = list(dict.fromkeys(ranked[:2] + [s for s in ranked if s in best_of_vector.values()][:2]))
-        capped = [s._replace(blocks_per_sm=n) for s in best[:2] for n in self.register_caps(s)]
-        capped = [s for s in capped if why_illegal(s, self.problem, self.program.device) is None]
+    def plan(self, kernels):
+        device = open_device(torch.device("cuda", 0))
+        return LoadedProgram(self.program.link(kernels), device).plan(self.bindings)
 
-        def differences(a, b):
-            ignored = {
-                "blocks_per_sm",
-                "teams" * (a.threads == b.threads),
-                "items" * isinstance(a.hold, Held),
-            }
-            ours, theirs = a.settings(), b.settings()
-            return sum(ours.get(name) != theirs.get(name) for name in (ours | theirs).keys() - ignored)
+    def results_of(self, plan):
+        inputs = cloned(self.inputs)
+        outputs = plan(inputs)
+        return outputs + [x for x in inputs if isinstance(x, torch.Tensor) and x._version]
 
-        def distance(s):
-            return draw.random() + min(differences(s, near) for near in best)
+    def run(self, seconds, enough):
+        deadline, draw = time.monotonic() + seconds, random.Random(0)
+        self.measure(self.pick)
+        if self.results[self.pick]["ratio"] <= enough:
+            return
+        for turn in itertools.count():
+            if turn % TURNS_BETWEEN_KINDS == 0:
+                waiting = self.untried(other_kinds, self.ranked()[0])
+            else:
+                near = next(filter(None, (self.untried(other_blocks, s) for s in self.ranked())), [])
+                waiting = draw.sample(near, min(1, len(near)))
+                if not waiting:
+                    return
+            for schedule in waiting:
+                if time.monotonic() > deadline:
+                    return
+                self.measure(schedule)
 
-        return [s for s in capped + sorted(self.space, key=distance) if s not in self.tried][:count]
+    def untried(self, neighbours, schedule):
+        return [s for s in neighbours(schedule, self.problem, self.program.device) if s not in self.tried]
 
-    def register_caps(self, schedule):
-        fit = REGISTERS_PER_SM // (schedule.threads * self.results[schedule]["registers"])
-        stays = (
-            isinstance(schedule.walk, Resident) or schedule.blocks == Grid() or schedule.hold == Streamed()
+    def measure(self, schedule):
+        self.tried.add(schedule)
+        schedules = (*self.picks[: self.segment], schedule, *self.picks[self.segment + 1 :])
+        kernels = self.program.kernels(self.bindings, schedules)
+        _, registers, spilled = nvrtc.compile_cubin(
+            kernels[self.segment].source, self.program.device.architecture
         )
-        return {fit + 1, fit * 3 // 2, *((1, fit // 2) if stays else ())} - {0}
+        if spilled > MAX_SPILLED_BYTES and schedule != self.pick:
+            return
+        with contextlib.suppress(mf.CompileError):  # too few of its blocks fit
+            plan, alone = self.plan(kernels), self.plan([kernels[self.segment]])
+            with gpu_turn:
+                errors = map(steps.relative_error, self.results_of(plan), self.expected)
+                is_wrong = max(errors) > 0.02
+                taken = steps.gpu_timer().microseconds(lambda *xs: alone(xs), self.input_sets, replays=5)
+            figures = {"ratio": taken / self.copy, "registers": registers, "spilled": spilled}
+            self.results[schedule] = figures | {"wrong": is_wrong}
 
-    def submit(self, pool, count):
-        jobs = []
-        for schedule in dict.fromkeys(self.propose(count)):
-            self.tried.add(schedule)
-            schedules = (*self.picks[: self.segment], schedule, *self.picks[self.segment + 1 :])
-            kernels = self.program.kernels(self.bindings, schedules)
-            report = pool.apply_async(
-                compile_report, (kernels[self.segment].source, self.program.device.architecture)
-            )
-            jobs.append((schedules, kernels, report))
-        return jobs
+    def ranked(self):
+        return sorted(self.results, key=lambda s: self.results[s]["ratio"])
 
-    def measure(self, jobs, timer):
-        first = self.workload.inputs()
-        expected = mf.FusionExecutorCache(self.workload.fusion()).runFusionWithInputs(first)
-        call_bytes = total_bytes(first + expected)
-        self.copy = self.copy or timer.copy_microseconds(call_bytes)
-        input_sets = rotation(self.workload.inputs, call_bytes)
-        for schedules, kernels, report in jobs:
-            schedule, (registers, spilled) = schedules[self.segment], report.get()
-            if spilled > MAX_SPILLED_BYTES and schedule != self.pick:
-                continue
-            plan = LoadedProgram(self.program.link(kernels), open_device(first[0].device)).plan(self.bindings)
-            for got, wanted in zip(plan(first), expected, strict=True):
-                if not torch.dist(got, wanted, torch.inf) <= 0.02 * torch.linalg.vector_norm(
-                    wanted, torch.inf
-                ):
-                    raise AssertionError(f"{self.workload} gives another result with {schedule}")
-            time = timer.microseconds(lambda *inputs, plan=plan: plan(inputs), input_sets, replays=5)
-            self.results[schedule] = {"us": time, "registers": registers, "spilled": spilled}
+    def report(self):
+        timings = [{"schedule": str(s), "pick": s == self.pick, **self.results[s]} for s in self.ranked()]
+        shape = f"{self.problem.rows}x{self.problem.width}"
+        return {"kernel": shape, "copy_us": self.copy, "timings": timings}
 
-    def report(self, count):
-        ranked = sorted(self.results, key=lambda s: self.results[s]["us"])
-        print(f"{self.workload}: copy {self.copy:.1f} us, {len(ranked)} of {len(self.space)} schedules timed")
-        for s in dict.fromkeys([*ranked[:count], self.pick]):
-            result = self.results[s]
-            print(
-                f"  {result['us'] / self.copy:.3f}{'*' if s == self.pick else ' '} r{result['registers']} {s}"
-            )
+
+def workloads(options):
+    found = [each for suite in options.suite for each in SUITES[suite](options.seed)]
+    named = {each.name if isinstance(each, steps.Case) else str(each): each for each in found}
+    return {name: each for name, each in named.items() if re.search("|".join(options.filters), name)}
+
+
+def sweep(job):
+    name, options = job
+    timer, reports = steps.gpu_timer(), []
+    for executor, inputs in calls_of(workloads(options)[name]):
+        program, bindings = executor.program_for(executor.signature(inputs))
+        totals = [each.bytes_read + each.bytes_written for each in program.segments]
+        moved = program.graph.facts.compile_sizes(totals)(*bindings)
+        for segment in (n for n, count in enumerate(moved) if count >= LARGE_SHARE * max(moved)):
+            search = Search(program, bindings, segment, inputs, moved[segment])
+            search.run(options.seconds, options.enough)
+            reports.append(search.report())
+            del search
+            timer.release_memory()
+    return name, reports
+
+
+def show(name, report, count):
+    timings = report["timings"]
+    print(f"{name}, {report['kernel']}: copy {report['copy_us']:.1f} us, {len(timings)} schedules")
+    for rank, each in enumerate(timings):
+        if rank < count or each["pick"] or each["wrong"]:
+            marks = "*" * each["pick"] + " WRONG" * each["wrong"]
+            print(f"  {each['ratio']:.3f}{marks:1} r{each['registers']} {each['schedule']}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    add_selection_arguments(parser)
-    parser.add_argument("--rounds", type=int, nargs="+", default=[48, 24, 16], help="schedules in each round")
-    parser.add_argument("--show", type=int, default=3, help="the best to print, beside the pick (*)")
-    parser.add_argument("--json", help="a file for all the timings")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("filters", nargs="*", help="regular expressions; a workload runs if its name matches any")
+    add("--suite", nargs="+", choices=SUITES, default=["standard"])
+    add("--seed", type=int, default=0, help="of a random suite")
+    add("--seconds", type=float, default=40, help="for each kernel")
+    add("--enough", type=float, default=1, help="a pick that is this fast is not searched around")
+    add("--show", type=int, default=3, help="the best to print, beside the pick (*)")
+    add("--json", help="a file for all the timings")
+    options, found = parser.parse_args(), {}
     with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
-        searches, timer = [Search(workload) for workload in selected(arguments)], Timer()
-        jobs = {search: search.submit(pool, arguments.rounds[0]) for search in searches}
-        for count in [*arguments.rounds[1:], 0]:
-            for search in searches:
-                search.measure(jobs[search], timer)
-                jobs[search] = search.submit(pool, count) if count else []
-            if arguments.json:
-                with open(arguments.json, "w") as file:
-                    found = {
-                        str(each.workload): [
-                            {
-                                "schedule": str(s),
-                                "ratio": result["us"] / each.copy,
-                                "pick": s == each.pick,
-                                **result,
-                            }
-                            for s, result in each.results.items()
-                        ]
-                        for each in searches
-                    }
+        for name, reports in pool.imap_unordered(sweep, [(name, options) for name in workloads(options)]):
+            found[name] = reports
+            for report in reports:
+                show(name, report, options.show)
+            if options.json:
+                with open(options.json, "w") as file:
                     json.dump(found, file)
-    for search in searches:
-        search.report(arguments.show)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,11 @@ from dataclasses import replace
 
 from minifuser.ir.graph import topological
 from minifuser.lowering.body import Body, Level, Scalar
-from minifuser.lowering.indexing import Axis
+from minifuser.lowering.indexing import Axis, linear_form
+from minifuser.lowering.short_runs import MAX_BUNDLED_REDUCTIONS, is_large
 from minifuser.specialize.facts import Facts
+
+MAX_TRANSPOSED_BUNDLE = 256  # a block must hold the totals of a whole bundle
 
 
 def nest_totals(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body | None:
@@ -29,17 +32,36 @@ def nest_totals(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body | None
     if any(x.over not in (columns, between, columns | between) for x in reductions):
         return None
     (inner,) = between
+    rows = [axis for axis in axes if axis not in columns | between]
+    return _bundled(rows, inner, [axis for axis in axes if axis in columns], stores)
+
+
+def bundle_transposed(body: Body, facts: Facts) -> Body:
+    """Where tensors are contiguous along different columns, the shorter axis becomes a bundle. Then vectors
+    can run along both."""
+    if body.folded or body.trailing or not 0 < len(body.totals) <= MAX_BUNDLED_REDUCTIONS:
+        return body
+    forms = [linear_form(access.index) for access in body.large_accesses]
+    contiguous = [axis for axis in body.columns if any(form.get(axis) == 1 for form in forms)]
+    if len(contiguous) != 2 or not is_large(body, facts):
+        return body
+    inner = contiguous[facts.less(contiguous[1].extent, contiguous[0].extent)]
+    if facts.less(MAX_TRANSPOSED_BUNDLE, inner.extent):
+        return body
+    return _bundled(body.rows, inner, [axis for axis in body.columns if axis is not inner], body.stores)
+
+
+def _bundled(rows: Sequence[Axis], inner: Axis, columns: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
     bundle = Axis(inner.extent)
 
     def share(old: Scalar, new: Scalar) -> Scalar:
         if inner in new.over:
-            return replace(new, over=new.over - between | {bundle})
+            return replace(new, over=new.over - {inner} | {bundle})
         if new.op == "store" and inner not in old.axes:  # the first row of a bundle writes it
             return replace(new, mask=(*new.mask, -inner.expr))
         return new
 
-    rows = Level((*(axis for axis in axes if axis not in columns | between), inner))
-    levels = rows, Level((bundle,), folded=True), Level(tuple(axis for axis in axes if axis in columns))
+    levels = Level((*rows, inner)), Level((bundle,), folded=True), Level(tuple(columns))
     return Body(levels, stores).rewrite(share)
 
 

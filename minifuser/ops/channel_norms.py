@@ -9,7 +9,7 @@ from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops.checks import floating, scalar, shaped_float, widen
 from minifuser.ops.norms import NormGradients, NormResult, check_mask, gradient_of, inverse_std
-from minifuser.ops.pointwise import reciprocal, where
+from minifuser.ops.pointwise import fma, reciprocal, where
 from minifuser.ops.reductions import average, center_of, count, drop_dims, reduce_dims
 
 
@@ -61,9 +61,11 @@ class _Channels:
         self, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: Operand
     ) -> NormResult:
         invstd = inverse_std(variance, eps, self.op)
-        output = (self.x - mean) * (invstd if weight is None else invstd * self.parameter(weight, "weight"))
-        if bias is not None:
-            output = output + self.parameter(bias, "bias")
+        centered, scale = (
+            self.x - mean,
+            invstd if weight is None else invstd * self.parameter(weight, "weight"),
+        )
+        output = centered * scale if bias is None else fma(centered, scale, self.parameter(bias, "bias"))
         dims = self.statistic_dims
         return NormResult(self.ungrouped(output), drop_dims(mean, dims), drop_dims(invstd, dims))
 
@@ -100,9 +102,12 @@ class _Channels:
             gradient = _reshape(total(sums, self.parameter_dims), self.shape[1:2])
             return None if parameter is None else gradient_of(parameter, gradient, f"{self.op}: {name}")
 
-        dx = dy * (rstd if gain is None else rstd * gain)
+        scale = rstd if gain is None else rstd * gain
+        dx = dy * scale
         if from_input:
-            dx = dx - weighted_mean(dy_sum) * rstd - centered * (weighted_mean(dot) * rstd * rstd)
+            dx = fma(
+                centered, weighted_mean(dot) * -rstd * rstd, fma(dy, scale, weighted_mean(dy_sum) * -rstd)
+            )
         return NormGradients(
             self.ungrouped(dx) if output_mask[0] else None,
             parameter_gradient(dot, weight, "weight") if output_mask[1] else None,

@@ -56,7 +56,7 @@ class Problem(NamedTuple):
 
 def make_problem(traits: Traits, rows: int, width: int) -> Problem:
     step = 1 << (rows - 1).bit_length()
-    if traits.bundle > 1:  # its tiles are few, and of any size
+    if traits.bundle > 1 or traits.transposed or not traits.columns_contiguous:  # tiles are few and wide
         step = max(1, step // 16)
     return Problem(traits, rows + -rows % step, width)
 

@@ -79,12 +79,18 @@ class Once(Walk):
 
 @dataclass(frozen=True)
 class Resident(Walk):
-    """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory."""
+    """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory, or
+    `warm_tiles` on their way to the L2 cache."""
 
     prefetch: int = 0
+    warm_tiles: int = 0
 
     def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
-        return {"a prefetched row waits in shared memory": not self.prefetch or isinstance(s.hold, Shared)}
+        can_warm = isinstance(s.hold, Held) and s.mover != Spans() and not self.prefetch
+        return {
+            "a prefetched row waits in shared memory": not self.prefetch or isinstance(s.hold, Shared),
+            "a warmed tile is held, and not fetched early": not self.warm_tiles or can_warm,
+        }
 
 
 @dataclass(frozen=True)
@@ -146,9 +152,11 @@ class Shared(Held):
 
 @dataclass(frozen=True)
 class Reread(Hold):
-    """Each lap reads the row again, in steps. The first `kept_steps` of them wait in shared memory."""
+    """Each lap reads the row again, in steps. The first `kept_steps` of them wait in shared memory, and the
+    next `warm_steps` are on their way to the L2 cache."""
 
     kept_steps: int = 0
+    warm_steps: int = 0
 
     def stages(self, walk: Walk) -> int:
         return self.kept_steps

@@ -51,7 +51,7 @@ FAULTS = {
     "needs rows and columns": lambda b: replace(b, levels=b.levels[1:]),
     "each axis in one level": lambda b: replace(b, levels=(Level(b.axes), b.levels[1])),
     "must end in its stores": lambda b: replace(b, stores=b.stores[0].operands),
-    "one for each buffer": lambda b: replace(b, stores=(*b.stores, replace(b.stores[0]))),
+    "one for each place": lambda b: replace(b, stores=(*b.stores, replace(b.stores[0]))),
     "does not walk": lambda b: changed(b, "load", lambda x: {"index": x.index + Axis(2).expr}),
     "before it is checked": lambda b: changed(b, "load", lambda _: {"operands": ()}),
     "load .* cannot give torch.float64": lambda b: changed(b, "load", lambda _: {"dtype": torch.float64}),

@@ -62,15 +62,15 @@ def grouped_sums(width):
     return fused, formula, [randn(3, 37, width), randn(3, 37, width, seed=1), randn(3, 1, width, seed=2)]
 
 
-def group_norm(output_format):
-    """Channels-last, with 10 channels a group."""
+def group_norm(output_format, groups=4):
+    """Channels-last, with 40 channels."""
 
     def fused(x, w, b):
-        output, _, rstd = mf.group_norm(x, 4, w, b)
+        output, _, rstd = mf.group_norm(x, groups, w, b)
         return (mf.reshape(output, [-1]) if output_format == torch.contiguous_format else output), rstd
 
     def formula(x, w, b):
-        output, _, rstd = torch.native_group_norm(x.contiguous(), w, b, 3, 40, 120, 4, 1e-5)
+        output, _, rstd = torch.native_group_norm(x.contiguous(), w, b, 3, 40, 120, groups, 1e-5)
         return (output.flatten() if output_format == torch.contiguous_format else output), rstd
 
     x = randn(3, 40, 10, 12).contiguous(memory_format=torch.channels_last)
@@ -104,6 +104,11 @@ def norm_then_blocks(ops, x, w):
     return y / scale, scale
 
 
+def centred_channels(ops, x, w):
+    centered = x - ops.mean(x, (0, 2), True)
+    return centered * ops.rsqrt(ops.mean(centered * centered, (0, 2), True)) * w, ops.amax(x, (0, 2))
+
+
 CASES = {
     "forward": layer_norm(37, 520, bf16),
     "forward_odd": layer_norm(21, 203, torch.float32),
@@ -115,11 +120,13 @@ CASES = {
     "backward_narrow": layer_norm_backward(301, 10, bf16),
     "bundles": group_norm(torch.channels_last),
     "bundles_both_ways": group_norm(torch.contiguous_format),
+    "bundles_in_columns": group_norm(torch.contiguous_format, groups=1),
     "nested": group_norm_backward((3, 12, 20, 28), 4, bf16),
     "nested_odd": group_norm_backward((2, 10, 9, 15), 2, torch.float32),
     "nested_across_rows": group_norm_backward((3, 40, 6, 12), 4, torch.float32, torch.channels_last),
     "large_bundles": spelled_out(response_norm, randn(3, 50, 104)),
     "blocks_of_a_norm": spelled_out(norm_then_blocks, randn(5, 13, 32), randn(13, 32, seed=1)),
+    "padded_runs": spelled_out(centred_channels, randn(5, 6, 77, dtype=bf16), randn(6, 1, seed=1)),
     "long_rows": spelled_out(lambda ops, x: ops.softmax(x, 1), randn(7, 3000)),
     "grouped_sums": grouped_sums(70),
     "softmax_long": (lambda x: mf.softmax(x, 1), lambda x: x.softmax(1), [randn(3, 4099, dtype=bf16) * 8]),
@@ -150,6 +157,7 @@ def features(s, traits):
     yield "bundles", traits.bundle > 1, team, s.threads % 32 == 0
     yield "idle teams", s.tile_rows(traits) < s.slots, s.tile_rows(traits) == traits.bundle
     yield "lagged", *((s.warps > 1, s.blocks_per_sm > 1) if s.walk == Lagged() else ())
+    yield "warm", *(bool(s.settings().get(name)) for name in ("warm_steps", "warm_tiles"))
     yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
     yield "hoist", isinstance(s.hold, Held) and s.hold.hoist, is_resident

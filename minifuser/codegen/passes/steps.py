@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from minifuser.codegen.accesses import Transfer
-from minifuser.codegen.draft import Draft, Part
+from minifuser.codegen.accesses import Transfer, warm
+from minifuser.codegen.draft import Draft
 from minifuser.codegen.staging import own_slot, slot_pointers, staged_transfers
 from minifuser.codegen.tree import Assign, Block, Call, Comment, For, If, Let, Scope, block, find, rewrite
 from minifuser.codegen.work import EachItem, EachTile, Load, RunLap
-from minifuser.scheduler.problem import is_stageable
-from minifuser.scheduler.schedule import Grid, Held, Streamed
+from minifuser.scheduler.schedule import Grid, Held, Reread, Streamed
 
 
 def read_in_steps(draft: Draft, statements: Block) -> Block:
@@ -27,11 +26,12 @@ def read_in_steps(draft: Draft, statements: Block) -> Block:
             if isinstance(items.part.hold, Held):
                 return (items,)
             kept = {x: is_new(x, lap.number) for x in loads[lap.number] if x in staged}
-            return _each_step(draft, turn, _step(draft, items, loads[lap.number], kept))
+            return _each_step(draft, turn, _step(draft, turn, items, loads[lap.number], kept))
 
         turn = order.index(lap.number)
         upcoming = [x for number in order[turn + 1 : turn + 2] for x in loads[number] if is_new(x, number)]
-        return replace(lap, body=rewrite(lap.body, EachItem, one_step) + _warm(draft, turn + 1, upcoming))
+        steps = rewrite(lap.body, EachItem, one_step)
+        return replace(lap, body=steps + _warm_next_lap(draft, turn + 1, upcoming))
 
     statements = rewrite(statements, RunLap, step_through)
     return rewrite(statements, EachTile, lambda tiles: block(slot_pointers(draft, staged), tiles))
@@ -43,7 +43,9 @@ def _loads(draft: Draft, lap: RunLap) -> list[Transfer]:
     ]
 
 
-def _step(draft: Draft, items: EachItem, loads: list[Transfer], kept: dict[Transfer, bool]) -> Block:
+def _step(
+    draft: Draft, turn: int, items: EachItem, loads: list[Transfer], kept: dict[Transfer, bool]
+) -> Block:
     """`kept` are the loads whose first steps wait in shared memory, each with whether this lap puts them
     there."""
 
@@ -58,6 +60,7 @@ def _step(draft: Draft, items: EachItem, loads: list[Transfer], kept: dict[Trans
         Let("const index_t", "slot", "step * ITEMS * THREADS + threadIdx.x"),
         (x.declare_packs() for x in loads),
         EachItem(items.part, block(*map(fill, loads))),
+        _warm_ahead(draft, turn, loads),
         replace(items, body=block(keep, work)),
     )
 
@@ -71,16 +74,22 @@ def _each_step(draft: Draft, number: int, step: Block) -> Block:
     return why, For("index_t", "step", "p.steps - 1", "step >= 0", "--step", step)
 
 
-def _warm(draft: Draft, number: int, loads: list[Transfer]) -> Block:
-    """Asks the cache for the first step of lap `number`, of the loads that no earlier lap has made."""
-    loads = [x for x in loads if is_stageable(draft.body, x.access)]
-    if not (loads and isinstance(draft.schedule.blocks, Grid)):
+def _warm_step(draft: Draft, step: str, loads: list[Transfer]) -> Block:
+    requests = warm(draft, loads[0].part, (x.access for x in loads)) if loads else ()
+    return (Scope((Let("const index_t", "step", step), *requests)),)
+
+
+def _warm_ahead(draft: Draft, turn: int, loads: list[Transfer]) -> Block:
+    hold = draft.schedule.hold
+    if not (isinstance(hold, Reread) and hold.warm_steps):
         return ()
-    part: Part = loads[0].part
+    ahead = Let("const index_t", "ahead", f"step {'+-'[turn % 2]} {hold.warm_steps}")
+    return ahead, If("ahead >= STAGES" if turn else "ahead < p.steps", _warm_step(draft, "ahead", loads))
 
-    def request(x: Transfer) -> Block:
-        return x.each_run(lambda loops: (Call(f"warm_cache({x.address(loops)})"),))
 
+def _warm_next_lap(draft: Draft, turn: int, loads: list[Transfer]) -> Block:
+    """`loads` are those that no earlier lap has made."""
+    if not isinstance(draft.schedule.blocks, Grid):
+        return ()
     why = Comment("Memory is idle while the grid waits, so it fetches the first step of the next lap.")
-    step = Let("const index_t", "step", "p.steps - 1" if number % 2 else "0")
-    return (Scope((why, step, EachItem(part, block(*map(request, loads))))),)
+    return why, *_warm_step(draft, "p.steps - 1" if turn % 2 else "0", loads)

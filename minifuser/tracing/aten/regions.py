@@ -2,7 +2,7 @@
 
 PyTorch's ops keep their order. Fusable ops wait until one of those needs their result; the region that then
 computes it also takes the nearby work on the same tensors. A region stores only what cannot be computed again
-with less traffic, and no second copy for a view. How a region is cut into kernels is the segmenter's business.
+with less traffic, and no second copy for a view. The segmenter cuts a region into kernels.
 
 No work moves across a barrier: an effect, or a write that later nodes read back from memory.
 """

@@ -171,6 +171,11 @@ VIEWS: dict[Any, Rule] = {
     prims.broadcast_in_dim: _broadcast_in_dim,
 }
 
+
+def _norm(x: Value, p: float | None = None, dim: Sequence[int] = (), keepdim: bool = False) -> Value:
+    return ops.vector_norm(x, 2 if p is None else p, dim or None, keepdim)
+
+
 # Cheap enough to compute twice: in a later region, or in the backward pass.
 POINTWISE: dict[Any, Rule] = {
     **_same_name("""
@@ -228,6 +233,7 @@ OTHERS: dict[Any, Rule] = {
     aten.embedding: lambda weight, index, *_: ops.embedding(index, weight),
     aten.gather: _gather,
     aten.linalg_vector_norm: ops.vector_norm,
+    **dict.fromkeys([aten.norm.Scalar, aten.norm.ScalarOpt_dim], _norm),
     aten.max.default: ops.amax,
     aten.max.dim: _with_position(ops.amax, ops.argmax),
     aten.min.default: ops.amin,

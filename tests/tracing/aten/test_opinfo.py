@@ -41,6 +41,7 @@ FUNCTIONAL_OPS = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu
     group_norm hardshrink hardsigmoid hardswish hardtanh huber_loss instance_norm kl_div l1_loss layer_norm
     leaky_relu logsigmoid mish mse_loss nll_loss normalize pad.constant pixel_shuffle pixel_unshuffle prelu
+    pairwise_distance triplet_margin_loss
     relu relu6 rms_norm selu silu smooth_l1_loss softmin softplus softshrink softsign tanhshrink threshold
 """
 CLAIMED = TORCH_OPS.split() + [f"nn.functional.{name}" for name in FUNCTIONAL_OPS.split()]

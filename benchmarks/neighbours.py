@@ -25,29 +25,41 @@ MAX_LOADED_BYTES = 320  # in one thread's registers
 def other_kinds(s, problem, device):
     """With the same block, but another walk, hold or count of blocks."""
     hoist = s.hold.hoist if isinstance(s.hold, Held) else False
-    found = [s._replace(hold=replace(s.hold, warm_steps=1))] if isinstance(s.hold, Reread) else []
+    found = [s._replace(hold=replace(s.hold, warm=not s.hold.warm))] if isinstance(s.hold, Reread) else []
     plain = s._replace(walk=Once(), blocks_per_sm=0)
-    for hold, walk in itertools.product((Registers(hoist), Shared(hoist)), (Once(), Resident(warm_tiles=1))):
+    walk = Resident() if problem.traits.column_state_bytes else Once()
+    for hold in (Registers(hoist), Shared(hoist)):
         held = (plain.split(blocks=cluster_of(n))._replace(hold=hold, walk=walk) for n in (1, 2, 4, 8))
         found += _usable(held, problem, device)[:: 2 if isinstance(hold, Shared) else 4]
+    for cluster, threads in itertools.product((2, 4, 8), (128, 256)):
+        if problem.traits.column_state_bytes and s.across_rows:  # a wider tile
+            teams = max(1, s.teams * cluster * threads // s.threads // s.cluster)
+            wide = plain.split(teams=teams, lanes=max(1, threads // teams), blocks=cluster_of(cluster))
+            found += [
+                wide._replace(walk=walk, hold=Registers(hoist)),
+                wide._replace(walk=Resident(1), hold=Shared(hoist)),
+            ]
     items = clamp(64 // max(1, item_bytes(problem.traits.streamed, s)), 1, 16)
-    steps = plain.split(items=items)._replace(hold=Reread(warm_steps=1))
+    steps = plain.split(items=items)._replace(hold=Reread())
     for blocks, count in ((cluster_of(1), 0), (cluster_of(4), 1), (cluster_of(8), 1), (Grid(), 1)):
         found.append(steps.split(blocks=blocks)._replace(blocks_per_sm=count * max(1, 512 // s.threads)))
     lagged = s.split(blocks=Grid())._replace(walk=Lagged(), hold=Shared())
-    lagged = lagged.split(lanes=256) if s.teams == 1 else lagged
-    found += [lagged._replace(blocks_per_sm=count) for count in (2, 3)]
+    lagged = lagged.split(lanes=128) if s.teams == 1 else lagged
+    found += [lagged._replace(blocks_per_sm=count) for count in (3, 4)]
     return _usable(found, problem, device)
 
 
 def other_blocks(s, problem, device):
     """With one thing changed, and what must change with it."""
     found = [s._replace(online=not s.online), s.split(items=s.items + 1)]
-    found += [s._replace(blocks_per_sm=n) for n in (s.blocks_per_sm - 1, s.blocks_per_sm + 1) if n >= 0]
-    if isinstance(s.hold, Held):
+    if s.walk != Once() or not isinstance(s.hold, Held):
+        found += [s._replace(blocks_per_sm=s.blocks_per_sm + n) for n in (-1, 1) if s.blocks_per_sm + n >= 0]
+    if problem.traits.transposed:
+        found.append(s._replace(fastest="columns" if s.across_rows else "rows"))
+    if isinstance(s.hold, Held) and problem.traits.shared_by_rows:
         found.append(s._replace(hold=replace(s.hold, hoist=not s.hold.hoist)))
     if isinstance(s.hold, Reread):
-        found += [s._replace(hold=replace(s.hold, warm_steps=n)) for n in (0, 1, 2)]
+        found.append(s._replace(hold=replace(s.hold, warm=not s.hold.warm)))
     if isinstance(s.hold, Shared) and s.walk != Lagged():
         found += [s._replace(walk=Resident(prefetch)) for prefetch in (1, 2)]
     if s.across_rows and (vectors := -(-problem.rows // s.row_vector)) <= 256:  # tiles that are all full
@@ -97,4 +109,4 @@ def _is_plausible(s, traits):
     loaded = item_bytes(traits.streamed, s) * s.items
     room = MAX_LOADED_BYTES * (2 if isinstance(s.hold, Shared) else 1)
     fits = max(s.vector, s.row_vector) <= 2 * traits.full_vector and 0 < s.items <= MAX_ITEMS
-    return fits and s.threads >= 64 and 16 <= loaded <= room
+    return fits and s.threads >= 32 and 16 <= loaded <= room

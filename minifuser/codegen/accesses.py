@@ -9,7 +9,6 @@ from minifuser.codegen.tree import Array, Block, Call, CopyAsync, Let, Statement
 from minifuser.codegen.work import EachItem, Fetch
 from minifuser.lowering.body import Scalar
 from minifuser.lowering.indexing import linear_form
-from minifuser.scheduler.problem import is_stageable
 
 
 @dataclass(frozen=True)
@@ -134,16 +133,6 @@ class Transfer:
 
 def transfers(draft: Draft, part: Part, accesses: Iterable[Scalar]) -> list[Transfer]:
     return [Transfer(draft, part, access) for access in accesses]
-
-
-def warm(draft: Draft, part: Part, loads: Iterable[Scalar]) -> Block:
-    """Asks the L2 cache for the large ones. That hides most of their latency, and takes no registers."""
-
-    def request(x: Transfer) -> Block:
-        return x.each_run(lambda loops: (Call(f"warm_cache({x.address(loops)})"),))
-
-    large = transfers(draft, part, (load for load in loads if is_stageable(draft.body, load)))
-    return (EachItem(part, block(*map(request, large))),) if large else ()
 
 
 def declare_fetched(draft: Draft, fetch: Fetch, prefix: str = "") -> Block:

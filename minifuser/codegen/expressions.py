@@ -17,8 +17,6 @@ from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.indexing import Axis, Variable
 
 _INFIX = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-({0})"}
-_SHORT_RANGE_FLOATS = (torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
-_KEEP_EXTREMES = ("maximum", "minimum", "round", "trunc")  # what is tiny or huge stays so, or is dropped
 _E4M3_LIMITS = {"maximum": -448.0, "minimum": 448.0}
 
 
@@ -41,18 +39,6 @@ def _by_count(division: Scalar) -> bool:
     return (is_size or division.detail == "count") and division.dtype == torch.float32
 
 
-def _seen_in_full(body: Body) -> set[Scalar]:
-    """The values of which even a tiny or a huge one shows its digits. The others are being quantised."""
-    seen: set[Scalar] = set()
-    for x in reversed(body.scalars):
-        target = x.buffer.dtype if x.op == "store" else x.detail if x.op == "narrow" else None
-        to_integer = x.op == "convert" and dtypes.kind(x.dtype) == "i"
-        hides = x not in seen if x.op in _KEEP_EXTREMES else to_integer or target in _SHORT_RANGE_FLOATS
-        if not hides:
-            seen.update(x.operands)
-    return seen
-
-
 def _before_e4m3_clamp(x: Scalar) -> Scalar | None:
     """The operand, if `x` is one clamped to the range of e4m3."""
     limits = dict(_E4M3_LIMITS)
@@ -72,7 +58,6 @@ class Expressions:
         self.row_axis = body.rows[-1] if row_vector > 1 else None
         self.names = {x: f"{x.op}_{n}" for n, x in enumerate(x for x in body.scalars if x.op != "constant")}
         self._checked = {x.detail: x for x in body.having("checked")}
-        self.seen_in_full = _seen_in_full(body)
         self._axis_names: dict[Atom, str] = {}
         for name, axes in (("group", body.groups), ("row", body.rows), ("col", body.columns)):
             self._axis_names |= {axis: name + str(n) * (len(axes) > 1) for n, axis in enumerate(axes)}
@@ -190,9 +175,8 @@ def _elementwise(x: _Use) -> str:
         return f"coarse_{op}({', '.join(x.operands)})"
     if op == "div" and code.varies_with_k(scalar) and code.body.per_row(scalar) and _by_count(scalar):
         return f"divide_by_count({', '.join(x.operands)})"
-    is_quantised = dtype == torch.float32 and scalar not in code.seen_in_full
-    if op == "div" and is_quantised and scalar.operands[1].axes < scalar.axes:
-        return f"divide_in_range({', '.join(x.operands)})"
+    if scalar.detail == "shared":
+        return f"divide_by_shared({', '.join(x.operands)})"
     spelling = _INFIX[op] if op in _INFIX and dtype.is_floating_point else ELEMENTWISE[op].cuda
     return spelling.format(*x.operands, f="f" * (dtype == torch.float32))
 

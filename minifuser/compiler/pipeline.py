@@ -25,7 +25,7 @@ from minifuser.codegen.passes.shared import hold_in_shared_memory
 from minifuser.codegen.passes.spans import move_spans
 from minifuser.codegen.passes.spelling import drop_unused, spell_out
 from minifuser.codegen.passes.steps import read_in_steps
-from minifuser.codegen.passes.tiles import prefetch, walk_tiles, warm_tiles
+from minifuser.codegen.passes.tiles import prefetch, walk_tiles
 from minifuser.codegen.tree import Block
 from minifuser.codegen.tree_verifier import verify_tree
 from minifuser.compiler.program import CompiledProgram, link
@@ -34,6 +34,7 @@ from minifuser.ir.fusion import Fusion
 from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
 from minifuser.lowering.body import Body
 from minifuser.lowering.bundles import bundle_transposed, fix_bundle
+from minifuser.lowering.factoring import factor_sums
 from minifuser.lowering.lower import lower
 from minifuser.lowering.online import make_online
 from minifuser.lowering.padding import pad_runs
@@ -56,7 +57,7 @@ from minifuser.specialize.signature import Signature
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
 
 REGROUPINGS = (scatter_outputs, split_reductions)  # each is kept unless it moves more bytes
-BODY_PASSES = (merge_axes, fold_short_run, bundle_transposed, fix_bundle, order_axes, pad_runs)
+BODY_PASSES = (factor_sums, merge_axes, fold_short_run, bundle_transposed, fix_bundle, order_axes, pad_runs)
 STATEMENT_PASSES = (
     build_nest,
     split_edges,
@@ -70,7 +71,6 @@ STATEMENT_PASSES = (
     write_trailing_sums,
     lag_behind,
     wait_at_exchanges,
-    warm_tiles,
     prefetch,
     walk_tiles,
     spell_out,

@@ -38,6 +38,7 @@ class Arrangement:
     accesses: dict[Hashable, Access]  # by `Scalar.place`
     columns_contiguous: bool  # most bytes lie next to their neighbours in the same row
     transposed: bool  # and the others the other way
+    column_store_itemsize: int  # of the narrowest large store that is contiguous along the columns, or 0
     row_divisor: int  # a power of two that divides the innermost axis of the rows
     column_divisor: int
     # For rows that start at any alignment: the offset of the first row, and the step to the next.
@@ -85,11 +86,13 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
     form = {} if lead is None else indexing.linear_form(lead.index)
     phase = None if lead is None else (form.get(None, 0), form.get(rows[-1], 0) if rows else 0)
     dense = phase is not None and phase == (0, columns[0].extent) and not body.groups
+    stores = [x for x in body.large_accesses if x.op == "store" and columns]
     return Arrangement(
         body,
         accesses,
         columns_contiguous=column_votes >= row_votes,
         transposed=bool(row_votes and column_votes),
+        column_store_itemsize=min((x.itemsize for x in stores if _is_unit_stride(x, columns[-1])), default=0),
         row_divisor=row_divisor,
         column_divisor=column_divisor,
         phase=phase if phase and not facts.less(columns[0].extent, MIN_SHIFTED_WIDTH) else None,

@@ -34,7 +34,7 @@ class Scalar:
     | narrow | a half dtype | a float32 |
     | reduce | a row of `COMBINERS` | its terms; the result is read through a field |
     | field | its name | a reduce |
-    | a row of `ELEMENTWISE` | "coarse" for a half tensor's form, "count" for a mean's div | its operands |
+    | a row of `ELEMENTWISE` | a cheaper form: "coarse"; for a div also "shared" or "count" | its operands |
     """
 
     op: str

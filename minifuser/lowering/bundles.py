@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from minifuser.ir.graph import topological
 from minifuser.lowering.body import Body, Level, Scalar
-from minifuser.lowering.indexing import Axis, linear_form
+from minifuser.lowering.indexing import Axis, linear_form, variables
 from minifuser.lowering.short_runs import MAX_BUNDLED_REDUCTIONS, is_large
 from minifuser.specialize.facts import Facts
 
@@ -63,6 +63,14 @@ def _bundled(rows: Sequence[Axis], inner: Axis, columns: Sequence[Axis], stores:
 
     levels = Level((*rows, inner)), Level((bundle,), folded=True), Level(tuple(columns))
     return Body(levels, stores).rewrite(share)
+
+
+def is_common(body: Body, value: Scalar) -> bool:
+    """Whether all the rows of a bundle have the same."""
+    return all(
+        body.runs_over_bundle(x) if x.op == "reduce" else body.rows[-1] not in variables(x.index, *x.mask)
+        for x in topological([value], lambda x: x.op == "reduce")
+    )
 
 
 def fix_bundle(body: Body, facts: Facts) -> Body:

@@ -16,6 +16,11 @@ class Lap:
     shared: list[Scalar]  # the totals that a bundle then makes, of its rows' totals or of values of its rows
 
 
+def is_costly(value: Scalar) -> bool:
+    has_reciprocal = value.op == "div" and value.detail and value.operands[1].axes < value.axes
+    return value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly and not has_reciprocal
+
+
 def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
     """The last lap has row values only. Stores of row values are left for after it."""
     stores = [store for store in body.stores if store not in body.deferred]
@@ -26,10 +31,8 @@ def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
     last = max(turn.values(), default=-1)
     turn |= {x: last for x in turn if x in body.trailing or (x.op == "store" and x.buffer.role == "input")}
 
-    def is_costly(value: Scalar) -> bool:
-        if value.op == "load":
-            return carry_loads and not body.per_column(value)
-        return value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly
+    def is_worth_carrying(value: Scalar) -> bool:
+        return carry_loads and not body.per_column(value) if value.op == "load" else is_costly(value)
 
     laps: list[Lap] = []
     computed_in: dict[Scalar, Lap] = {}
@@ -54,7 +57,7 @@ def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:
         for value in current.values:
             if value in computed_in and value not in computed_in[value].carried:
                 computed_in[value].carried.append(value)
-            elif carry and is_costly(value):
+            elif carry and is_worth_carrying(value):
                 computed_in.setdefault(value, current)
         laps.append(current)
     return laps

@@ -188,9 +188,7 @@ class _Walk:
         operands = []
         for operand in node.operands:
             operands.append((yield operand, _broadcast_index(index, operand), mask))
-        # The tensor's type decides, and not its readers, which must all get the same bits.
-        coarse = ELEMENTWISE[node.label].coarse and node.dtype in dtypes.NARROW_FLOATS
-        return self._scalar(node.label, node.dtype, operands, "coarse" if coarse else None)
+        return self._scalar(node.label, node.dtype, operands, _form(node))
 
     def _change_dtype(self, node: Node, index: Index, mask: Mask) -> Steps:
         value = yield node.operands[0], index, mask
@@ -322,6 +320,15 @@ LOWERINGS: Table[Callable[[_Walk, Node, Index, Mask], Scalar | Steps]] = Table(
     cat=_Walk._cat,
     gather=_Walk._gather,
 )
+
+
+def _form(node: Node) -> str | None:
+    """The node decides how it is computed, and not its kernel, since all readers must get the same bits."""
+    if ELEMENTWISE[node.label].coarse and node.dtype in dtypes.NARROW_FLOATS:
+        return "coarse"
+    last = node.operands[-1]
+    is_shared = last.shape != node.shape or last.op == "expand"
+    return "shared" if node.label == "div" and node.dtype == torch.float32 and is_shared else None
 
 
 def _broadcast_index(index: Index, operand: Node) -> Index:

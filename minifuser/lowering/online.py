@@ -15,17 +15,8 @@ from dataclasses import replace
 
 import torch
 
-from minifuser.ir.graph import topological
 from minifuser.lowering.body import Body, Scalar
-from minifuser.lowering.indexing import variables
-
-
-def _is_common(body: Body, value: Scalar) -> bool:
-    """Whether all the rows of a bundle have the same."""
-    return all(
-        body.runs_over_bundle(x) if x.op == "reduce" else body.rows[-1] not in variables(x.index, *x.mask)
-        for x in topological([value], lambda x: x.op == "reduce")
-    )
+from minifuser.lowering.bundles import is_common
 
 
 def _online_form(body: Body, reduction: Scalar) -> str | None:
@@ -41,7 +32,7 @@ def _online_form(body: Body, reduction: Scalar) -> str | None:
     value, centre = term.operands[0].operands
     if not body.per_row(centre) or body.depths[centre] <= body.depths[value]:
         return None
-    if body.runs_over_bundle(reduction) and not _is_common(body, centre):
+    if body.runs_over_bundle(reduction) and not is_common(body, centre):
         return None
     return "Moments" if square else "ExpSum"
 

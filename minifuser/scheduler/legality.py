@@ -3,7 +3,7 @@
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.resources import shared_layout
-from minifuser.scheduler.schedule import Held, OneBlock, Resident, Rules, Schedule
+from minifuser.scheduler.schedule import Aligned, Held, OneBlock, Resident, Rules, Schedule
 
 
 def why_illegal(schedule: Schedule, problem: Problem, device: DeviceModel) -> str | None:
@@ -18,7 +18,8 @@ def why_illegal(schedule: Schedule, problem: Problem, device: DeviceModel) -> st
 def _common_rules(s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
     traits, rows, in_warp = problem.traits, s.splits[0], s.lanes_in_warp
     shared = shared_layout(traits, s).total_bytes
-    keeps_columns = isinstance(s.walk, Resident) and isinstance(s.hold, Held) and 1 in (s.cluster, s.teams)
+    keeps_columns = isinstance(s.walk, Resident) and isinstance(s.hold, Held)
+    keeps_columns &= 1 in (s.cluster, s.teams) or s.mover == Aligned()
     return {
         "a block fits a launch": s.threads <= MAX_THREADS,
         "lanes that shuffle fill their warps": s.threads % WARP == 0 or (s.across_rows and in_warp == 1),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
-from minifuser.lowering.laps import Lap, split_laps
+from minifuser.lowering.laps import Lap, is_costly, split_laps
 from minifuser.lowering.online import make_online
 from minifuser.specialize.signature import VECTOR_BYTES
 
@@ -18,6 +18,7 @@ class Traits:
 
     columns_contiguous: bool
     transposed: bool
+    column_store_itemsize: int  # see `Arrangement`
     full_vector: int  # elements in 16 bytes of the widest large tensor
     row_divisor: int
     column_divisor: int
@@ -33,6 +34,7 @@ class Traits:
     stageable: tuple[Access, ...]  # those of them that an asynchronous copy could fetch
     revisited: tuple[Access, ...]  # those of them that more than one lap needs
     shared_by_rows: tuple[Access, ...]  # loads such as a weight's
+    costly: int  # the exponentials, divisions and the like of each element, in all laps
     carried_bytes: int  # of each element, kept in registers from one lap to another
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
@@ -109,6 +111,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
     return Traits(
         columns_contiguous=arrangement.columns_contiguous,
         transposed=arrangement.transposed,
+        column_store_itemsize=arrangement.column_store_itemsize,
         full_vector=VECTOR_BYTES // max(access.itemsize for access in body.large_accesses),
         row_divisor=arrangement.row_divisor,
         column_divisor=arrangement.column_divisor,
@@ -124,6 +127,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         stageable=accesses(stageable),
         revisited=accesses(revisited(body, split_laps(body, carry=False))),
         shared_by_rows=accesses([load for load in read if body.per_column(load)]),
+        costly=sum(is_costly(x) for each in split_laps(body, carry=False) for x in each.values),
         carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_laps for value in each.carried),
         row_state_bytes=max(map(state_bytes, exchanged)),
         column_state_bytes=state_bytes(body.trailing),

@@ -79,18 +79,12 @@ class Once(Walk):
 
 @dataclass(frozen=True)
 class Resident(Walk):
-    """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory, or
-    `warm_tiles` on their way to the L2 cache."""
+    """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory."""
 
     prefetch: int = 0
-    warm_tiles: int = 0
 
     def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
-        can_warm = isinstance(s.hold, Held) and s.mover != Spans() and not self.prefetch
-        return {
-            "a prefetched row waits in shared memory": not self.prefetch or isinstance(s.hold, Shared),
-            "a warmed tile is held, and not fetched early": not self.warm_tiles or can_warm,
-        }
+        return {"a prefetched row waits in shared memory": not self.prefetch or isinstance(s.hold, Shared)}
 
 
 @dataclass(frozen=True)
@@ -152,11 +146,11 @@ class Shared(Held):
 
 @dataclass(frozen=True)
 class Reread(Hold):
-    """Each lap reads the row again, in steps. The first `kept_steps` of them wait in shared memory, and the
-    next `warm_steps` are on their way to the L2 cache."""
+    """Each lap reads the row again, in steps. The first `kept_steps` of them wait in shared memory, and with
+    `warm` the next is on its way to the L2 cache."""
 
     kept_steps: int = 0
-    warm_steps: int = 0
+    warm: bool = False
 
     def stages(self, walk: Walk) -> int:
         return self.kept_steps

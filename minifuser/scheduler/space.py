@@ -90,10 +90,10 @@ def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator
             for reread in [stepping, widest] if cluster == 1 else [stepping]:
                 yield reread
                 if isinstance(reread.hold, Reread):
-                    yield reread._replace(hold=Reread(warm_steps=1))
+                    yield reread._replace(hold=Reread(warm=True))
                 if traits.reading_laps > 1 and (step_bytes := stage_bytes(traits, reread)):
                     kept = (device.shared_bytes * eighths // 8 // step_bytes for eighths in (3, 5, 6))
-                    yield from (reread._replace(hold=Reread(steps, steps % 2)) for steps in kept)
+                    yield from (reread._replace(hold=Reread(steps, warm=steps % 2 == 1)) for steps in kept)
         if cluster == 1 and traits.reading_laps > 1 and traits.stageable:
             lagged = team.split(blocks=Grid())._replace(walk=Lagged(), hold=Shared())
             for items, blocks_per_sm in itertools.product((1, 2, 3, 4, 6, 8), (1, 2, 3)):
@@ -102,7 +102,7 @@ def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator
         if held.items * base.vector * base.row_vector > MAX_ELEMENTS_PER_THREAD:
             continue
         for hoist, is_resident in itertools.product({False, bool(traits.shared_by_rows)}, (False, True)):
-            walks = [Resident(warm_tiles=1), *map(Resident, range(4))] if is_resident else [Once()]
-            yield from (held._replace(hold=Registers(hoist), walk=walk) for walk in walks[:2])
+            walks = [Resident(prefetch) for prefetch in range(4)] if is_resident else [Once()]
+            yield held._replace(hold=Registers(hoist), walk=walks[0])
             if traits.stageable:
                 yield from (held._replace(hold=Shared(hoist), walk=walk) for walk in walks)

@@ -115,7 +115,7 @@ def test_quantising_by_a_shared_scale_gives_eagers_bits():
     large = randn(256, 96) * 2.0**26 * scale
     large[-1, 0] = 2.0**28  # the hardest case for a reciprocal: the last scale's mantissa is all ones
     x = torch.cat([ties, *beside, large, any_floats(256, 55), SPECIAL.expand(256, -1)], 1)
-    assert "divide_in_range" in source_of(lambda *inputs: quantised(mf, *inputs), [x, scale])
+    assert "divide_by_shared" in source_of(lambda *inputs: quantised(mf, *inputs), [x, scale])
     *narrow, whole = run(lambda *inputs: quantised(mf, *inputs), [x, scale])
     *expected_narrow, expected_whole = quantised(torch, x, scale)
     for actual, expected in zip(narrow, expected_narrow, strict=True):
@@ -124,13 +124,14 @@ def test_quantising_by_a_shared_scale_gives_eagers_bits():
     assert torch.equal(whole.cpu()[defined], expected_whole[defined])
 
 
-@pytest.mark.parametrize("reader", [lambda q: q, lambda q: q.to(bf16), lambda q: (q * 2.0**100).to(f16)])
-def test_a_quotient_whose_extremes_show_is_a_true_division(reader):
-    def fused(x, scale):
-        return (x / scale).to(e4m3), reader(x / scale)
-
-    inputs = [any_floats(64, 64), any_floats(64, 1)]
-    assert_same(run(fused, inputs)[1], fused(*inputs)[1])
+def test_a_quotient_by_a_shared_divisor_is_a_true_one_unless_it_is_tiny():
+    edges = torch.tensor([2.0**-149, 2.0**-126, 2.0**126, 2.0**127, torch.finfo(f32).max, 0.5, 2 - 2.0**-23])
+    x = torch.cat([any_floats(2000), SPECIAL, edges])
+    divisor = torch.cat([any_floats(200), SPECIAL, edges, -edges])[:, None]
+    actual, expected = run(mf.div, [x, divisor])[0].cpu(), x / divisor
+    tiny = (expected.abs() < 2.0**-100) & (x != 0) & divisor.isfinite()
+    assert_same(actual[~tiny], expected[~tiny])
+    assert (actual[tiny].view(torch.int32) - expected[tiny].view(torch.int32)).abs().max() <= 2
 
 
 def test_only_a_clamp_to_the_range_of_e4m3_is_left_to_the_conversion():

@@ -109,6 +109,14 @@ def centred_channels(ops, x, w):
     return centered * ops.rsqrt(ops.mean(centered * centered, (0, 2), True)) * w, ops.amax(x, (0, 2))
 
 
+def spelled_out_backward(ops, dy, x, mean, deviation):
+    """As autograd derives it, with a sum that waits for another."""
+    centered = x - mean
+    slope = ops.sum(-dy * (centered / deviation / deviation), 1, True) / (deviation * x.shape[1])
+    dx = dy / deviation + slope * centered
+    return dx - ops.sum(dx, 1, True) / x.shape[1], ops.sum(dy, 0)
+
+
 CASES = {
     "forward": layer_norm(37, 520, bf16),
     "forward_odd": layer_norm(21, 203, torch.float32),
@@ -127,6 +135,13 @@ CASES = {
     "large_bundles": spelled_out(response_norm, randn(3, 50, 104)),
     "blocks_of_a_norm": spelled_out(norm_then_blocks, randn(5, 13, 32), randn(13, 32, seed=1)),
     "padded_runs": spelled_out(centred_channels, randn(5, 6, 77, dtype=bf16), randn(6, 1, seed=1)),
+    "factored_sums": spelled_out(
+        spelled_out_backward,
+        randn(72, 40).t(),
+        randn(72, 40, seed=1).t(),
+        randn(40, 1),
+        randn(40, 1).abs() + 1,
+    ),
     "long_rows": spelled_out(lambda ops, x: ops.softmax(x, 1), randn(7, 3000)),
     "grouped_sums": grouped_sums(70),
     "softmax_long": (lambda x: mf.softmax(x, 1), lambda x: x.softmax(1), [randn(3, 4099, dtype=bf16) * 8]),
@@ -157,7 +172,7 @@ def features(s, traits):
     yield "bundles", traits.bundle > 1, team, s.threads % 32 == 0
     yield "idle teams", s.tile_rows(traits) < s.slots, s.tile_rows(traits) == traits.bundle
     yield "lagged", *((s.warps > 1, s.blocks_per_sm > 1) if s.walk == Lagged() else ())
-    yield "warm", *(bool(s.settings().get(name)) for name in ("warm_steps", "warm_tiles"))
+    yield "warm", s.settings().get("warm")
     yield "edges", min(s.edges, 2), s.teams > 1, s.cluster > 1
     yield "online", s.online, team == "warp"
     yield "hoist", isinstance(s.hold, Held) and s.hold.hoist, is_resident

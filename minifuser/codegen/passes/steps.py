@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from minifuser.codegen.accesses import Transfer, warm
+from minifuser.codegen.accesses import Transfer
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.staging import own_slot, slot_pointers, staged_transfers
 from minifuser.codegen.tree import Assign, Block, Call, Comment, For, If, Let, Scope, block, find, rewrite
 from minifuser.codegen.work import EachItem, EachTile, Load, RunLap
+from minifuser.scheduler.problem import is_stageable
 from minifuser.scheduler.schedule import Grid, Held, Reread, Streamed
 
 
@@ -75,15 +76,21 @@ def _each_step(draft: Draft, number: int, step: Block) -> Block:
 
 
 def _warm_step(draft: Draft, step: str, loads: list[Transfer]) -> Block:
-    requests = warm(draft, loads[0].part, (x.access for x in loads)) if loads else ()
-    return (Scope((Let("const index_t", "step", step), *requests)),)
+    """Asks the L2 cache for its large loads. That hides most of their latency, and takes no registers."""
+
+    def request(x: Transfer) -> Block:
+        return x.each_run(lambda loops: (Call(f"warm_cache({x.address(loops)})"),))
+
+    large = [x for x in loads if is_stageable(draft.body, x.access)]
+    requests = [EachItem(large[0].part, block(*map(request, large)))] if large else []
+    return (Scope(block(Let("const index_t", "step", step), requests)),)
 
 
 def _warm_ahead(draft: Draft, turn: int, loads: list[Transfer]) -> Block:
     hold = draft.schedule.hold
-    if not (isinstance(hold, Reread) and hold.warm_steps):
+    if not (isinstance(hold, Reread) and hold.warm):
         return ()
-    ahead = Let("const index_t", "ahead", f"step {'+-'[turn % 2]} {hold.warm_steps}")
+    ahead = Let("const index_t", "ahead", f"step {'+-'[turn % 2]} 1")
     return ahead, If("ahead >= STAGES" if turn else "ahead < p.steps", _warm_step(draft, "ahead", loads))
 
 

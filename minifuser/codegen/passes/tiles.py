@@ -1,8 +1,6 @@
 """Takes a block through its tiles."""
 
-from dataclasses import replace
-
-from minifuser.codegen.accesses import declare_fetched, fill_fetched, transfers, warm
+from minifuser.codegen.accesses import declare_fetched, fill_fetched, transfers
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.tree import (
     Assign,
@@ -17,22 +15,8 @@ from minifuser.codegen.tree import (
     rewrite,
     unrolled,
 )
-from minifuser.codegen.work import EachItem, EachTile, Fetch, FillStage
+from minifuser.codegen.work import EachTile, Fetch, FillStage
 from minifuser.scheduler.schedule import Resident
-
-
-def warm_tiles(draft: Draft, statements: Block) -> Block:
-    walk = draft.schedule.walk
-    if not (isinstance(walk, Resident) and walk.warm_tiles):
-        return statements
-
-    def look_ahead(tiles: EachTile) -> EachTile:
-        requests = warm(draft, find(tiles.work, EachItem)[0].part, draft.body.having("load"))
-        ahead = Let("const index_t", "ahead", f"tile + {walk.warm_tiles} * p.chunks")
-        there = Scope(block(Let("const index_t", "tile", "ahead"), tiles.enter, requests))
-        return replace(tiles, work=block(ahead, there, tiles.work))
-
-    return rewrite(statements, EachTile, look_ahead)
 
 
 def prefetch(draft: Draft, statements: Block) -> Block:

@@ -6,19 +6,20 @@ template <class State> __forceinline__ State& team_sum(int team, int at) {
 }
 
 // Adds up the teams of a block, through shared memory, into one row of partial sums. A row's vectors cover the
-// columns from `head` to `end`. Those of several teams start at different columns, so they are left by column.
+// columns from `head` to `end`. Where teams may start at different columns, their sums are left by column.
 template <class State> __forceinline__ void write_partials(
     State* partials, const State (&sums)[ITEMS][VECTOR], int team, int lane, int head, index_t end, index_t width) {
   constexpr int STEP = LANES * VECTOR;
+  constexpr bool BY_COLUMN = TEAMS > 1 && CLUSTER == 1;
   #pragma unroll
   for (int n = 0; n < ITEMS * VECTOR; ++n) {
-    const int at = n / VECTOR * STEP + lane * VECTOR + n % VECTOR + (TEAMS > 1 ? head : 0);
-    if (TEAMS == 1 || n < (ITEMS - 1) * VECTOR || at < end) team_sum<State>(team, at) = sums[n / VECTOR][n % VECTOR];
+    const int at = n / VECTOR * STEP + lane * VECTOR + n % VECTOR + (BY_COLUMN ? head : 0);
+    if (!BY_COLUMN || n < (ITEMS - 1) * VECTOR || at < end) team_sum<State>(team, at) = sums[n / VECTOR][n % VECTOR];
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < (TEAMS > 1 ? width : ITEMS * STEP); at += LANES * TEAMS) {
-    const int column = TEAMS > 1 ? at : (at / STEP * CLUSTER + blockIdx.x % CLUSTER) * STEP + at % STEP + head;
-    if (TEAMS == 1 && column >= end) continue;
+  for (int at = threadIdx.x; at < (BY_COLUMN ? width : ITEMS * STEP); at += LANES * TEAMS) {
+    const int column = BY_COLUMN ? at : (at / STEP * CLUSTER + blockIdx.x % CLUSTER) * STEP + at % STEP + head;
+    if (!BY_COLUMN && column >= end) continue;
     State total = team_sum<State>(0, at);
     #pragma unroll 16
     for (int other = 1; other < TEAMS; ++other) total.merge(team_sum<State>(other, at));

@@ -86,10 +86,11 @@ __forceinline__ float divide_by_count(float a, float count) {
   return fabsf(rest) > 0 ? fmaf(rest, inverse, near) : near;
 }
 
-// a / b to the last bit, where that is 0, infinite or from 2^-50 to 2^77. A smaller or a larger one stays so, with
-// its sign. It has no branch, and elements that share b share the first three lines (Markstein's correction).
-__forceinline__ float divide_in_range(float a, float b) {
-  const float scale = copysignf(fabsf(b) < 1 ? 0x1p50f : 0x1p-50f, b), divisor = b * scale;
+// a / b to the last bit, unless that is below 2^-100 (Markstein's correction). It has no branch, and elements that
+// share b share all but the last two lines. A power of two first takes b to just under 1, or as near as it can.
+__forceinline__ float divide_by_shared(float a, float b) {
+  const int size = bit_cast<int>(b) & 0x7fffffff, power = 0x7e800000 - ((size - (size > 0)) & 0x7f800000);
+  const float scale = copysignf(bit_cast<float>(power > 0 ? power : 0x800000), b), divisor = b * scale;
   const float guess = quick_reciprocal(divisor);
   const float inverse = fmaf(guess, fminf(fmaf(-divisor, guess, 1), 1), guess);
   const float dividend = a * scale, near = dividend * inverse, excess = fmaf(divisor, near, -dividend);

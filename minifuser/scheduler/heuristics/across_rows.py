@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from minifuser.lowering.arrange import MAX_TEAMS
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
-from minifuser.scheduler.heuristics.rereading import rereading
+from minifuser.scheduler.heuristics.rereading import fills_device, from_the_cache, rereading
 from minifuser.scheduler.heuristics.sizing import (
     LARGE_BLOCK,
     MAX_STEP_ITEMS,
-    SECTOR_BYTES,
+    MEDIUM_BLOCK,
     SMALL_BLOCK,
-    SQUARE_ELEMENTS,
     ceil_power,
     choose_vectors,
     clamp,
@@ -21,19 +20,24 @@ from minifuser.scheduler.heuristics.sizing import (
     items_in_flight,
     vector_bytes,
 )
-from minifuser.scheduler.problem import Problem, Traits
-from minifuser.scheduler.resources import LINE_BYTES, stage_bytes
-from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared, cluster_of
-from minifuser.specialize.signature import VECTOR_BYTES
+from minifuser.scheduler.heuristics.tiles import (
+    ACROSS,
+    across,
+    filling_sectors,
+    held_tiles,
+    one_tile_for_each_sm,
+    squares,
+    teams_shuffle,
+    tile_of,
+)
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.resources import LINE_BYTES
+from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared
 
-TILE_BYTES = 56 * 1024  # that a block holds in shared memory, so that four take turns on an SM
-MAX_ITEMS = 32  # of a held tile; the code for each is written out
 FEW_TERMS = 16  # for each thread of a full device; with fewer, combining totals outweighs adding terms
 LIGHT_STATE_BYTES = 32  # of a thread's accumulators, that leave it few enough registers for the largest block
-MAX_FILLING_ROWS = 128  # a tile grows no further to fill its sectors
-FEW_ITEMS = 6  # with fewer, half the lanes have half the letters to add and as many loads in flight
-
-_ACROSS = Schedule(fastest="rows")
+MAX_UNALIGNED_TEAMS = 256  # each end of an unaligned tile splits a sector, so it should be wide
+WELL_FILLED = 0.9  # the share of the teams of a few tiles that must have a row
 
 
 def across_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
@@ -42,108 +46,89 @@ def across_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     items = min(2 * items_in_flight(traits, base), MAX_STEP_ITEMS)
     teams = min(clamp(LINE_BYTES // vector_bytes(traits, base), 8, WARP), ceil_power(row_vectors))
     lanes = ceil_power(-(-problem.width // items))
+    if lanes * teams > SMALL_BLOCK and traits.reading_laps > 1:
+        yield from held_tiles(problem, device) if row_vectors >= 2 * device.sms * teams else ()
     if lanes * teams <= LARGE_BLOCK:
         yield fit_team(problem, base, lanes)
     if traits.reading_laps > 1:
-        yield from _one_tile_for_each_sm(problem, device)
+        yield from one_tile_for_each_sm(problem, device)
         held = fit_team(problem, base, lanes, LARGE_BLOCK)
         if lanes * max(1, teams // 2) <= LARGE_BLOCK:
             yield held._replace(hold=Registers() if fits_registers(traits, held) else Shared())
-        yield from _held_tiles(problem, device)
+        yield from held_tiles(problem, device)
     # Combining costs a thread the same for each of its rows, however few columns it has added.
     if problem.width * row_vectors < FEW_TERMS * device.sms * LARGE_BLOCK and base.row_vector > 4:
         base = base.split(row_vector=4)
     light = traits.row_state_bytes * base.row_vector <= LIGHT_STATE_BYTES and traits.reading_laps == 1
     threads = MAX_THREADS if light else LARGE_BLOCK
     teams = min(max(2 * teams, WARP // 2), WARP, ceil_power(row_vectors))
-    yield from rereading(problem, device, base.split(lanes=threads // teams, teams=teams))
+    stepping = _evenly(problem, device, base.split(lanes=threads // teams, teams=teams))
+    if traits.reading_laps == 1 and not fills_device(problem, device, stepping):
+        yield from held_tiles(problem, device)  # many small blocks end together
+    yield from rereading(problem, device, stepping)
 
 
-def _squares(traits: Traits) -> Schedule:
-    """Vectors and teams for tensors that lie both ways: a warp takes whole sectors from each."""
-    vector, row_vector = traits.natural_vector, traits.natural_row_vector
-    if vector * row_vector > SQUARE_ELEMENTS:
-        vector, row_vector = (min(each, math.isqrt(SQUARE_ELEMENTS)) for each in (vector, row_vector))
-    teams = clamp(floor_power(math.isqrt(WARP * vector // row_vector)), 4, WARP // 2)
-    return _ACROSS.split(teams=teams, vector=vector, row_vector=row_vector)
+def _evenly(problem: Problem, device: DeviceModel, s: Schedule) -> Schedule:
+    """Each of a few tiles gets the same count of blocks, so all should be full."""
+    traits, vectors = problem.traits, -(-problem.rows // s.row_vector)
+    is_long = problem.width * vectors >= FEW_TERMS * device.sms * LARGE_BLOCK
+    if vectors > device.sms * s.teams // 4 or not is_long:
+        return s
+    if traits.natural_row_vector < traits.full_vector and traits.reading_laps > 1:
+        most = MAX_UNALIGNED_TEAMS // s.row_vector
+    elif vectors < WELL_FILLED * (vectors + -vectors % s.teams):
+        most = WARP
+    else:
+        return s
+    teams = -(-vectors // -(-vectors // most))
+    teams += teams % 2 * (teams < vectors)  # whole sectors
+    return s.split(teams=teams, lanes=max(s.row_vector, s.threads // teams))
 
 
 def both_ways(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
-    base = _squares(problem.traits)
-    items = max(3, items_in_flight(problem.traits, base))
-    lanes = min(ceil_power(-(-base.vectors_in(problem.width) // items)), LARGE_BLOCK // base.teams)
-    held = fit_team(problem, base, lanes, max(SMALL_BLOCK, lanes * base.teams))
-    if held.items <= 2 * items and fits_registers(problem.traits, held):
+    traits, base = problem.traits, squares(problem.traits)
+    # A warp takes whole sectors both ways.
+    teams = clamp(floor_power(math.isqrt(WARP * base.vector // base.row_vector)), 4, WARP // 2)
+    most_teams = max(4, base.vector * traits.column_store_itemsize or SMALL_BLOCK)
+    items = max(3, items_in_flight(traits, base)) if traits.column_store_itemsize != 1 else 1
+    lanes = min(ceil_power(-(-base.vectors_in(problem.width) // items)), LARGE_BLOCK // teams)
+    threads = max(lanes * teams, clamp(lanes * most_teams, WARP, SMALL_BLOCK))
+    held = filling_sectors(traits, fit_team(problem, base, lanes, threads)).covering(problem.width)
+    if held.items <= 2 * items and fits_registers(traits, held):
         yield held
-    yield from rereading(problem, device, base.split(lanes=LARGE_BLOCK // base.teams))
+    yield from _transposing(problem, device)
+    yield from rereading(problem, device, base.split(lanes=LARGE_BLOCK // teams, teams=teams))
+
+
+def _transposing(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+    """For large tensors that lie both ways."""
+    traits = problem.traits
+    if traits.reading_laps == 1:
+        return
+    yield from held_tiles(problem, device)
+    narrow = filling_sectors(traits, tile_of(traits, squares(traits), 1, MEDIUM_BLOCK))
+    if teams_shuffle(traits):
+        yield from from_the_cache(problem, device, narrow)
+    row_vector = 8 if len(traits.streamed) == 1 or traits.natural_vector < 4 else 4
+    base = across(traits, row_vector).split(vector=traits.natural_vector)
+    if problem.rows * problem.width >= FEW_TERMS * device.sms * LARGE_BLOCK * traits.full_vector:
+        wide = filling_sectors(traits, tile_of(traits, base, 4 if row_vector == 8 else 8, LARGE_BLOCK))
+        yield from rereading(problem, device, wide)
 
 
 def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     traits = problem.traits
-    uneven_transpose = traits.transposed and not _teams_shuffle(traits)
-    base = _tile(problem, row_vector=8, threads=LARGE_BLOCK, sectors=2 if uneven_transpose else 4)
+    vector = traits.natural_vector if traits.transposed else 1
+    base = tile_of(
+        traits, across(traits, 8).split(vector=vector), 4 if not traits.transposed else 2, LARGE_BLOCK
+    )
     if base.teams > WARP:
-        base = _tile(problem, row_vector=4, threads=LARGE_BLOCK, sectors=4)
-    if traits.reading_laps > 1 and not (traits.transposed or _teams_shuffle(traits)):
-        yield from _one_tile_for_each_sm(problem, device)
-    if traits.reading_laps > 1 and not (uneven_transpose and problem.rows <= device.sms * base.slots):
-        yield from _held_tiles(problem, device)
+        base = tile_of(traits, across(traits, 4).split(vector=vector), 4, LARGE_BLOCK)
+    if traits.transposed:
+        yield from _transposing(problem, device)
+    elif traits.reading_laps > 1:
+        yield from () if teams_shuffle(traits) else one_tile_for_each_sm(problem, device)
+        yield from held_tiles(problem, device)
     yield from rereading(problem, device, base)
     row_vector = math.gcd(traits.bundle, traits.row_divisor) if traits.bundle > MAX_TEAMS else 1
-    yield _ACROSS.split(teams=traits.bundle // row_vector, row_vector=row_vector)._replace(hold=Reread())
-
-
-def _teams_shuffle(traits: Traits) -> bool:
-    """Whether a tile can have a power of two of teams, so that several lanes of each share a warp."""
-    return traits.bundle.bit_count() == 1
-
-
-def _tile(problem: Problem, row_vector: int, threads: int, sectors: int) -> Schedule:
-    """A block whose rows are whole bundles, and cover this many memory sectors or a little more."""
-    traits = problem.traits
-    vector = traits.natural_vector if traits.transposed else 1
-    row_vector = min(row_vector, traits.natural_row_vector)
-    rows, sector = math.lcm(traits.bundle, row_vector), SECTOR_BYTES * traits.full_vector // VECTOR_BYTES
-    if not traits.transposed and math.lcm(rows, sector) <= MAX_FILLING_ROWS:  # stores should fill sectors
-        rows = math.lcm(rows, sector)
-    teams = rows * ceil_power(-(-sectors * sector // rows)) // row_vector
-    lanes = max(threads // teams, row_vector)
-    return _ACROSS.split(lanes=lanes, teams=teams, vector=vector, row_vector=row_vector)
-
-
-def _in_shared_memory(problem: Problem, tile: Schedule, cluster: int) -> Iterator[Schedule]:
-    held = tile.split(blocks=cluster_of(cluster))._replace(hold=Shared()).covering(problem.width)
-    if held.items <= MAX_ITEMS and stage_bytes(problem.traits, held):
-        yield held
-
-
-def _one_tile_for_each_sm(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
-    """Where narrow tiles about fill the device, they need no barrier across the grid."""
-    tile = _tile(
-        problem, row_vector=8 if _teams_shuffle(problem.traits) else 4, threads=LARGE_BLOCK, sectors=2
-    )
-    cluster = device.sms // -(-problem.rows // tile.slots)
-    if cluster in (1, 2):
-        if problem.width < FEW_ITEMS * tile.lanes * cluster:
-            tile = tile.split(lanes=tile.lanes // 2)
-        yield from _in_shared_memory(problem, tile, cluster)
-
-
-def _held_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
-    """The widest tile that one block can hold, or else the narrowest, in a cluster."""
-    traits = problem.traits
-    row_bytes = problem.width * sum(access.itemsize for access in traits.stageable)
-    for sectors in (8, 4, 2):
-        # Totals cost a thread the same for each of its rows, unless shuffles or vectors combine terms first.
-        wide = traits.transposed or (sectors == 2 and _teams_shuffle(traits))
-        tile = _tile(problem, row_vector=8 if wide else 4, threads=2 * SMALL_BLOCK, sectors=sectors)
-        cluster = ceil_power(-(-tile.slots * row_bytes // TILE_BYTES))
-        if _teams_shuffle(traits) and 1 < cluster < device.max_cluster:  # exchanges are cheap: smaller tiles
-            cluster = ceil_power(-(-tile.slots * row_bytes // (TILE_BYTES * 2 // 3)))
-        if (cluster == 1 or sectors == 2) and problem.rows // tile.slots * cluster >= device.sms:
-            if traits.transposed:  # two squares for each thread, and a warp that writes whole sectors
-                lanes = ceil_power(-(-tile.vectors_in(problem.width) // (2 * cluster)))
-                tile = tile.split(
-                    lanes=clamp(lanes, max(8, floor_power(tile.lanes // 2)), max(8, tile.lanes))
-                )
-            yield from _in_shared_memory(problem, tile, cluster)
+    yield ACROSS.split(teams=traits.bundle // row_vector, row_vector=row_vector)._replace(hold=Reread())

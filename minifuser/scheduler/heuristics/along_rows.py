@@ -8,6 +8,7 @@ from minifuser.scheduler.heuristics.rereading import lagging, rereading
 from minifuser.scheduler.heuristics.sizing import (
     BUSY_THREADS,
     LARGE_BLOCK,
+    MEDIUM_BLOCK,
     SECTOR_BYTES,
     SMALL_BLOCK,
     SQUARE_ELEMENTS,
@@ -28,6 +29,7 @@ from minifuser.scheduler.schedule import Registers, Resident, Schedule, Shared, 
 from minifuser.specialize.signature import VECTOR_BYTES
 
 POINTWISE_ITEMS = 4  # more only make fewer blocks
+HEAVY_OPS, HEAVY_ITEMS = 2, 3  # with so many costly ops, a thread has work while its later loads arrive
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers
 # The widths up to which a span beats narrow accesses: in vectors, or in elements by those accesses' bytes
 # if there are weights, which a span reads an element at a time.
@@ -61,6 +63,8 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     count = base.vectors_in(problem.width)
     fills_device = problem.rows * count >= device.sms * device.threads_per_sm
     items = clamp(items_in_flight(traits, base) // 2, 1, POINTWISE_ITEMS) if fills_device else 1
+    if fills_device and traits.costly >= HEAVY_OPS and vector_bytes(traits, base) == VECTOR_BYTES:
+        items, threads, base = max(items, HEAVY_ITEMS), SMALL_BLOCK, base._replace(blocks_per_sm=1)
     fewest = max(4, SECTOR_BYTES // vector_bytes(traits, base))
     lanes = threads if problem.rows == 1 else clamp(floor_power(count // (4 * items)), fewest, threads)
     yield base.split(lanes=lanes, teams=threads // lanes, items=min(items, -(-count // lanes)))
@@ -99,7 +103,7 @@ def along_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if lanes <= LARGE_BLOCK:
         yield fit_team(problem, base, lanes)
     yield from _in_a_cluster(problem, device, base, lanes)
-    yield from lagging(problem, device, base.split(lanes=2 * SMALL_BLOCK))
+    yield from lagging(problem, device, base.split(lanes=SMALL_BLOCK))
     is_long = count >= LONG_ROW_ITEMS * SMALL_BLOCK
     lanes = SMALL_BLOCK * (1 + is_long) if problem.rows >= MANY_ROWS * device.sms else LARGE_BLOCK
     yield from rereading(problem, device, base.split(lanes=lanes))
@@ -145,4 +149,7 @@ def _in_a_cluster(problem: Problem, device: DeviceModel, base: Schedule, lanes: 
         if (held.lanes < LARGE_BLOCK or traits.shared_by_rows) and fits_registers(traits, held):
             yield held._replace(hold=Registers())
         if held.items * vector_bytes(traits, base) <= STAGED_VECTORS * VECTOR_BYTES and traits.stageable:
+            # A third exchange costs more than online statistics, and each warp sends a letter in each.
+            if traits.exchanges > 2:
+                held = fit_team(problem, held, MEDIUM_BLOCK)._replace(online=traits.online_exchanges < 3)
             yield held._replace(hold=Shared())

@@ -7,8 +7,10 @@ from minifuser.scheduler.heuristics.sizing import (
     HELD_BYTES,
     LARGE_BLOCK,
     LOADED_BYTES,
+    MEDIUM_BLOCK,
     SECTOR_BYTES,
     SMALL_BLOCK,
+    ceil_power,
     choose_vectors,
     clamp,
     fit_span,
@@ -19,6 +21,7 @@ from minifuser.scheduler.heuristics.sizing import (
     vector_bytes,
 )
 from minifuser.scheduler.problem import Problem, Traits
+from minifuser.scheduler.resources import WORD_BYTES
 from minifuser.scheduler.schedule import Held, Resident, Schedule, Shared, Shifted, cluster_of
 from minifuser.specialize.signature import VECTOR_BYTES
 
@@ -69,6 +72,8 @@ def with_column_sums(problem: Problem, device: DeviceModel) -> Iterator[Schedule
     if traits.transposed and traits.columns_contiguous and traits.full_vector > 4:
         # A tensor that lies the other way is read a word at a time, not half a word.
         first = Schedule().split(vector=min(4, traits.column_divisor), row_vector=min(2, traits.row_divisor))
+    elif traits.transposed and not traits.columns_contiguous:
+        yield from _in_squares(problem)
     for preferred in dict.fromkeys((first, Schedule().split(vector=traits.natural_vector))):
         for fitted in sorted(_fits(problem, device, preferred), key=lambda s: _cost(problem, device, s)):
             sums = _sum_bytes(traits, fitted)
@@ -76,12 +81,27 @@ def with_column_sums(problem: Problem, device: DeviceModel) -> Iterator[Schedule
                 continue
             # Half a block: if it needs over 128 registers, or if no barrier ties its teams anyway.
             is_free = fitted.lanes <= WARP and not fitted.across_rows
-            if sums > (COLUMN_SUM_BYTES // 4 if is_free else COLUMN_SUM_BYTES):
+            if sums > (COLUMN_SUM_BYTES // 4 if is_free else COLUMN_SUM_BYTES) or (
+                is_free and _is_narrow(traits, fitted)
+            ):
                 fitted = fitted.split(teams=max(1, fitted.teams // 2))
             if traits.stageable and not (fitted.across_rows or traits.transposed):
                 yield from _prefetching(problem, fitted)
             yield fitted
             yield fitted.split(teams=max(1, WARP // fitted.lanes))
+
+
+def _in_squares(problem: Problem) -> Iterator[Schedule]:
+    """Two blocks that take turns on an SM, if each can have a tile that is wide enough."""
+    traits = problem.traits
+    base = Schedule(fastest="rows", walk=Resident()).split(
+        vector=min(4, traits.natural_vector), row_vector=min(4, traits.natural_row_vector)
+    )
+    items = clamp(HELD_BYTES // max(1, item_bytes(traits.streamed, base)), 1, FREE_ITEMS + 1)
+    lanes = max(4, ceil_power(-(-base.vectors_in(problem.width) // items)))
+    s = fit_team(problem, base, lanes, MEDIUM_BLOCK if 4 * lanes <= MEDIUM_BLOCK else LARGE_BLOCK)
+    if s.teams >= 4 and _sum_bytes(traits, s) <= COLUMN_SUM_BYTES // 2:
+        yield s
 
 
 def _fits(problem: Problem, device: DeviceModel, preferred: Schedule) -> Iterator[Schedule]:
@@ -97,6 +117,11 @@ def _fits(problem: Problem, device: DeviceModel, preferred: Schedule) -> Iterato
             fewest, threads = (SMALL_BLOCK, WARP) if cluster > 1 else (1, LARGE_BLOCK)
             for power in range(fewest.bit_length() - 1, LARGE_BLOCK.bit_length()):
                 yield fit_team(problem, team, 1 << power, threads)
+
+
+def _is_narrow(traits: Traits, s: Schedule) -> bool:
+    """Whether it loads less than a word at a time, and so needs many loads that are each as wide as can be."""
+    return not s.across_rows and vector_bytes(traits, s) < WORD_BYTES
 
 
 def _sum_bytes(traits: Traits, schedule: Schedule) -> int:
@@ -133,6 +158,7 @@ def _cost(problem: Problem, device: DeviceModel, s: Schedule) -> float:
     side_by_side = (teams / 4 if across_rows else lanes) * moved
     third_of_a_row = problem.width * VECTOR_BYTES / traits.full_vector / 3
     wanted = SECTOR_BYTES if across_rows else min(SECTOR_BYTES, third_of_a_row)
+    wanted = 2 * SECTOR_BYTES if _is_narrow(traits, s) and problem.width > WARP else wanted
     rounds = max(problem.rows * lanes * cluster / (s.row_vector * device.sms * LARGE_BLOCK), 0.25)
     exchange = ROW_COST + BARRIER_COST * (lanes > WARP) + LANE_COST * lanes
     exchange = exchange + CLUSTER_COST * (cluster > 1) + PEER_COST * cluster

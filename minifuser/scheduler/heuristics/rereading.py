@@ -1,6 +1,7 @@
 """The heuristic for rows that are too long to hold, or too few to fill the device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.heuristics.sizing import (
@@ -14,7 +15,7 @@ from minifuser.scheduler.heuristics.sizing import (
     items_in_flight,
     vector_bytes,
 )
-from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.resources import shared_layout, stage_bytes
 from minifuser.scheduler.schedule import (
     Grid,
@@ -26,13 +27,18 @@ from minifuser.scheduler.schedule import (
     cluster_of,
     round_up,
 )
+from minifuser.specialize.signature import VECTOR_BYTES
 
 SERIAL_TERMS = 256  # keeps the mean of 32768 values near 100 within two ulps
 LEAST_TILE_BYTES = 64  # across its rows; narrower and unaligned, it uses half of each sector that it moves
 STEP_BYTES = 224  # that a thread can load at once, if its block has all the registers of an SM
 MAX_EVENED_ITEMS = 14  # the same, as a count of loads
 PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two blocks on an SM
-LAGGING_THREADS = 640  # on each SM: two blocks, so that one computes while the other waits at a barrier
+LAGGING_THREADS = 512  # on each SM, in small blocks, so that some compute while others wait at a barrier
+CACHED_BYTES = 320 * 1024  # for each SM: what it keeps of a row, and what the L2 cache has room for
+STEADY_BYTES = 96  # in flight for each thread of a block that has an SM to itself
+MANY_WAVES = 4  # of blocks; with fewer, a last wave that is part empty shows
+WELL_FILLED = 0.8  # of such a wave
 KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where loads in flight land
 
 
@@ -51,16 +57,44 @@ def lagging(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[S
         yield s
 
 
+def from_the_cache(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
+    """The largest clusters take few tiles at a time, so that the second lap finds each on chip."""
+    traits, tiles, cluster = problem.traits, -(-problem.rows // base.slots), device.max_cluster
+    tile_bytes = base.tile_rows(traits) * problem.width * sum(access.itemsize for access in traits.revisited)
+    s = _stepping(traits, base.split(blocks=cluster_of(cluster)), STEADY_BYTES)
+    if s.block_columns * cluster <= problem.width and tiles * cluster >= 2 * device.sms:
+        s = s._replace(blocks_per_sm=1, hold=Reread(warm=base.across_rows))
+        yield from [_keeping_steps(problem, device, s, cluster)] * (0 < tile_bytes <= cluster * CACHED_BYTES)
+
+
+def fills_device(problem: Problem, device: DeviceModel, base: Schedule) -> bool:
+    """With one block on each SM."""
+    tiles = -(-problem.rows // base.slots)
+    busy = tiles * (device.sms // tiles) if tiles <= device.sms else tiles / -(-tiles // device.sms)
+    return busy >= WELL_FILLED * device.sms or tiles >= MANY_WAVES * device.sms
+
+
+def _stepping(traits: Traits, base: Schedule, loaded: int) -> Schedule:
+    items = clamp(loaded // max(1, item_bytes(traits.streamed, base)), 1, MAX_STEP_ITEMS)
+    return base.split(items=items)._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges)
+
+
 def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
     """More blocks share each row when the rows alone would not fill the device."""
     traits = problem.traits
     is_small = base.vector * base.row_vector <= SQUARE_ELEMENTS
     few_loads = len(traits.streamed) < 3 and len(traits.revisited) < 2 and is_small
     items = clamp(items_in_flight(traits, base), 4 if base.across_rows and few_loads else 1, MAX_STEP_ITEMS)
-    base = base.split(items=items)._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges)
+    is_wide = base.across_rows and vector_bytes(traits, base) >= 8 and not traits.transposed
+    is_steady = is_wide and traits.reading_laps > 1
+    if is_steady and len(traits.streamed) > 1:
+        items = max(items, 2, _stepping(traits, base, STEADY_BYTES).items)
+    hold = Reread(warm=is_steady and (traits.costly > 0 or traits.bundle > 1))
+    base = base.split(items=items)._replace(hold=hold, online=traits.online_exchanges < traits.exchanges)
     blocks = min(device.sms // -(-problem.rows // base.slots), -(-problem.width // base.block_columns))
     if blocks > 2:
         light = traits.row_state_bytes * base.row_vector <= PAIRED_STATE_BYTES and base.row_vector <= 4
+        light = light and not (is_steady and vector_bytes(traits, base) == VECTOR_BYTES)
         is_paired = light and traits.bundle == 1 and base.threads <= LARGE_BLOCK
         spread = base.split(blocks=Grid())._replace(blocks_per_sm=1 + is_paired)
         yield _keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
@@ -104,6 +138,7 @@ def _evened(problem: Problem, s: Schedule, blocks: int) -> Schedule:
 
 def _keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: int) -> Schedule:
     """`s`, with as much of a row as fits waiting in shared memory. `blocks` share the row."""
+    assert isinstance(s.hold, Reread)
     traits = problem.traits
     if traits.reading_laps == 1 or not (step_bytes := stage_bytes(traits, s)):
         return s
@@ -112,4 +147,4 @@ def _keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: i
         - shared_layout(traits, s).total_bytes
     )
     steps = ceil_power(-(-problem.width // (blocks * s.block_columns)))
-    return s._replace(hold=Reread(clamp(room // step_bytes, 0, steps)))
+    return s._replace(hold=replace(s.hold, kept_steps=clamp(room // step_bytes, 0, steps)))

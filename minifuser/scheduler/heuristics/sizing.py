@@ -7,6 +7,7 @@ from minifuser.scheduler.schedule import Registers, Schedule, Shared, Shifted, S
 from minifuser.specialize.signature import VECTOR_BYTES
 
 SMALL_BLOCK = 128  # keeps the SMs evenly loaded to the end
+MEDIUM_BLOCK = 256  # the largest of which two fit an SM with 128 registers
 LARGE_BLOCK = 512  # the largest that leaves a thread 128 registers
 BUSY_THREADS = 256  # on each SM; with fewer, latency matters more than bandwidth
 SECTOR_BYTES = 32  # the least that a team should take from a row at a time
@@ -73,9 +74,14 @@ def items_in_flight(traits: Traits, base: Schedule) -> int:
     )
 
 
-def fits_registers(traits: Traits, schedule: Schedule) -> bool:
+def held_bytes(traits: Traits, schedule: Schedule) -> int:
+    """Of a row that waits in registers, in each thread."""
     carried = traits.carried_bytes * schedule.vector * schedule.row_vector
-    return schedule.items * max(item_bytes(traits.streamed, schedule), carried) <= HELD_BYTES
+    return schedule.items * max(item_bytes(traits.streamed, schedule), carried)
+
+
+def fits_registers(traits: Traits, schedule: Schedule) -> bool:
+    return held_bytes(traits, schedule) <= HELD_BYTES
 
 
 def fit_team(problem: Problem, base: Schedule, lanes: int, threads: int = SMALL_BLOCK) -> Schedule:

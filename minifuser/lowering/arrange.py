@@ -15,6 +15,7 @@ from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import VECTOR_BYTES
 
 ACCESSES = ("load", "store", "random")
+SECTOR_BYTES = 32  # the least that memory moves
 MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end
 MAX_TEAMS, MAX_ROW_VECTOR = 512, 8  # of a block that holds a bundle
 INDEX_LIMIT = 2**31 - 2**26  # leaves room for the threads that lie past the end of a row or of the rows
@@ -41,6 +42,7 @@ class Arrangement:
     column_store_itemsize: int  # of the narrowest large store that is contiguous along the columns, or 0
     row_divisor: int  # a power of two that divides the innermost axis of the rows
     column_divisor: int
+    row_alignment: int  # that axis in bytes, as far as it divides a sector; if the rows are contiguous
     # For rows that start at any alignment: the offset of the first row, and the step to the next.
     phase: tuple[Size, Size] | None
     dense: bool  # those rows lie end to end from the first, in one group
@@ -87,6 +89,7 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
     phase = None if lead is None else (form.get(None, 0), form.get(rows[-1], 0) if rows else 0)
     dense = phase is not None and phase == (0, columns[0].extent) and not body.groups
     stores = [x for x in body.large_accesses if x.op == "store" and columns]
+    itemsize = min(x.itemsize for x in body.large_accesses)
     return Arrangement(
         body,
         accesses,
@@ -95,6 +98,7 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
         column_store_itemsize=min((x.itemsize for x in stores if _is_unit_stride(x, columns[-1])), default=0),
         row_divisor=row_divisor,
         column_divisor=column_divisor,
+        row_alignment=facts.alignment([rows[-1].extent * itemsize], SECTOR_BYTES) if row_votes else 0,
         phase=phase if phase and not facts.less(columns[0].extent, MIN_SHIFTED_WIDTH) else None,
         dense=dense,
         wide_index=_needs_wide_index(body, facts),

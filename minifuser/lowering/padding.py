@@ -50,9 +50,7 @@ def _pays(body: Body, run: Axis, vector: int, itemsize: int, facts: Facts) -> bo
     """It sets guards, so it is asked last."""
     return (
         is_large(body, facts)
-        and not facts.divides(vector, run.extent)
-        and not facts.less(
-            run.extent, MIN_VECTORS * vector * (8 if facts.divides(vector // 2 or 1, run.extent) else 1)
-        )
+        and not facts.divides(max(1, vector // 2), run.extent)
+        and not facts.less(run.extent, MIN_VECTORS * vector)
         and (len(body.columns) > 1 or body.bundle > 1 or facts.less(LONG_ROW_BYTES, run.extent * itemsize))
     )

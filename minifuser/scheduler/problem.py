@@ -22,6 +22,7 @@ class Traits:
     full_vector: int  # elements in 16 bytes of the widest large tensor
     row_divisor: int
     column_divisor: int
+    row_alignment: int
     shiftable: bool
     span_loads: tuple[Access, ...]  # those whose rows lie end to end from an aligned address
     span_stores: tuple[Access, ...]
@@ -115,6 +116,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         full_vector=VECTOR_BYTES // max(access.itemsize for access in body.large_accesses),
         row_divisor=arrangement.row_divisor,
         column_divisor=arrangement.column_divisor,
+        row_alignment=arrangement.row_alignment,
         shiftable=arrangement.phase is not None,
         span_loads=spanned(stageable),
         span_stores=spanned(body.stores),

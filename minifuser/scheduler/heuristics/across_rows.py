@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from minifuser.lowering.arrange import MAX_TEAMS
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
-from minifuser.scheduler.heuristics.rereading import fills_device, from_the_cache, rereading
+from minifuser.scheduler.heuristics.rereading import fills_device, rereading
 from minifuser.scheduler.heuristics.sizing import (
     LARGE_BLOCK,
     MAX_STEP_ITEMS,
@@ -26,12 +26,13 @@ from minifuser.scheduler.heuristics.tiles import (
     filling_sectors,
     held_tiles,
     one_tile_for_each_sm,
+    side_by_side,
     squares,
     teams_shuffle,
     tile_of,
 )
-from minifuser.scheduler.problem import Problem
-from minifuser.scheduler.resources import LINE_BYTES
+from minifuser.scheduler.problem import Problem, Traits
+from minifuser.scheduler.resources import LINE_BYTES, WORD_BYTES
 from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared
 
 FEW_TERMS = 16  # for each thread of a full device; with fewer, combining totals outweighs adding terms
@@ -106,14 +107,25 @@ def _transposing(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if traits.reading_laps == 1:
         return
     yield from held_tiles(problem, device)
-    narrow = filling_sectors(traits, tile_of(traits, squares(traits), 1, MEDIUM_BLOCK))
-    if teams_shuffle(traits):
-        yield from from_the_cache(problem, device, narrow)
-    row_vector = 8 if len(traits.streamed) == 1 or traits.natural_vector < 4 else 4
-    base = across(traits, row_vector).split(vector=traits.natural_vector)
     if problem.rows * problem.width >= FEW_TERMS * device.sms * LARGE_BLOCK * traits.full_vector:
-        wide = filling_sectors(traits, tile_of(traits, base, 4 if row_vector == 8 else 8, LARGE_BLOCK))
-        yield from rereading(problem, device, wide)
+        yield from rereading(problem, device, _stepping_squares(traits))
+
+
+def _stepping_squares(traits: Traits) -> Schedule:
+    """Memory is read twice, so what counts is long runs both ways, and registers enough not to spill."""
+    vector, is_light = traits.natural_vector, len(traits.streamed) == 1
+    if vector_bytes(traits, across(traits, 8)) < WORD_BYTES:
+        return tile_of(traits, across(traits, 1).split(vector=vector), 8, LARGE_BLOCK)
+    if is_light and vector == traits.full_vector and WARP * 2 % traits.bundle == 0:
+        return tile_of(traits, across(traits, 8).split(vector=vector), 4, LARGE_BLOCK)
+    if vector < 4:
+        tile = tile_of(traits, across(traits, 8).split(vector=vector), 4, MEDIUM_BLOCK)
+        return side_by_side(tile, clamp(floor_power(MAX_THREADS // tile.teams), 1, WARP))
+    if is_light:
+        tile = tile_of(traits, across(traits, 8).split(vector=vector), 16, LARGE_BLOCK)
+        return side_by_side(tile, floor_power(LARGE_BLOCK // tile.teams))
+    tile = tile_of(traits, across(traits, 4).split(vector=4), 8, LARGE_BLOCK)
+    return side_by_side(tile, clamp(floor_power(MAX_THREADS // tile.teams), 1, WARP // 2))
 
 
 def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:

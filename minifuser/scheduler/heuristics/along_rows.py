@@ -3,13 +3,13 @@ columns."""
 
 from collections.abc import Iterator
 
+from minifuser.lowering.arrange import SECTOR_BYTES
 from minifuser.scheduler.device import REGISTERS_PER_SM, WARP, DeviceModel
 from minifuser.scheduler.heuristics.rereading import lagging, rereading
 from minifuser.scheduler.heuristics.sizing import (
     BUSY_THREADS,
     LARGE_BLOCK,
     MEDIUM_BLOCK,
-    SECTOR_BYTES,
     SMALL_BLOCK,
     SQUARE_ELEMENTS,
     ceil_power,

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from minifuser.lowering.arrange import SECTOR_BYTES
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.heuristics.sizing import (
     HELD_BYTES,
     LARGE_BLOCK,
     LOADED_BYTES,
     MEDIUM_BLOCK,
-    SECTOR_BYTES,
     SMALL_BLOCK,
     ceil_power,
     choose_vectors,
@@ -28,6 +28,8 @@ from minifuser.specialize.signature import VECTOR_BYTES
 COLUMN_SUM_BYTES = 256  # of accumulators, in one thread's registers
 PREFETCHED_BYTES = 36 * 1024  # on each SM; with more in flight, a resident grid gets slower
 SPAN_ROW_BYTES = 256  # up to which a span beats narrow accesses; twice as many if those are below a word
+MAX_TILE_ITEMS = 12  # the code of each is written out
+FEW_TILES = 2  # for each SM; with fewer, wide tiles leave the device idle
 MAX_SPAN_ITEMS = 16  # each has accumulators of its own
 
 # What `_cost` adds to the time of moving the bytes, which is 1. For each row, over a thread's elements:
@@ -72,8 +74,8 @@ def with_column_sums(problem: Problem, device: DeviceModel) -> Iterator[Schedule
     if traits.transposed and traits.columns_contiguous and traits.full_vector > 4:
         # A tensor that lies the other way is read a word at a time, not half a word.
         first = Schedule().split(vector=min(4, traits.column_divisor), row_vector=min(2, traits.row_divisor))
-    elif traits.transposed and not traits.columns_contiguous:
-        yield from _in_squares(problem)
+    elif not traits.columns_contiguous:
+        yield from _in_wide_tiles(problem, device)
     for preferred in dict.fromkeys((first, Schedule().split(vector=traits.natural_vector))):
         for fitted in sorted(_fits(problem, device, preferred), key=lambda s: _cost(problem, device, s)):
             sums = _sum_bytes(traits, fitted)
@@ -91,17 +93,31 @@ def with_column_sums(problem: Problem, device: DeviceModel) -> Iterator[Schedule
             yield fitted.split(teams=max(1, WARP // fitted.lanes))
 
 
-def _in_squares(problem: Problem) -> Iterator[Schedule]:
-    """Two blocks that take turns on an SM, if each can have a tile that is wide enough."""
-    traits = problem.traits
-    base = Schedule(fastest="rows", walk=Resident()).split(
-        vector=min(4, traits.natural_vector), row_vector=min(4, traits.natural_row_vector)
+def _in_wide_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+    """Across rows, a thread needs many columns to pay for each row's exchange, and a tile must be wide enough
+    to fill its sectors. Where no block can have both, a cluster divides the columns."""
+    traits, row_vector = problem.traits, min(4, problem.traits.natural_row_vector)
+    vector = min(traits.natural_vector, 4 if row_vector > 1 else 2) if traits.transposed else 1
+    base = Schedule(fastest="rows", walk=Resident()).split(vector=vector, row_vector=row_vector)
+    most = min(
+        HELD_BYTES // max(1, _live_bytes(traits, base)), COLUMN_SUM_BYTES // 2 // _sum_bytes(traits, base)
     )
-    items = clamp(HELD_BYTES // max(1, item_bytes(traits.streamed, base)), 1, FREE_ITEMS + 1)
-    lanes = max(4, ceil_power(-(-base.vectors_in(problem.width) // items)))
-    s = fit_team(problem, base, lanes, MEDIUM_BLOCK if 4 * lanes <= MEDIUM_BLOCK else LARGE_BLOCK)
-    if s.teams >= 4 and _sum_bytes(traits, s) <= COLUMN_SUM_BYTES // 2:
-        yield s
+    lanes = max(4, ceil_power(-(-base.vectors_in(problem.width) // clamp(most, 1, MAX_TILE_ITEMS))))
+    is_aligned = traits.row_alignment >= SECTOR_BYTES and lanes > WARP
+    teams = 8 if traits.transposed or is_aligned or vector_bytes(traits, base) == VECTOR_BYTES else 16
+    threads = LARGE_BLOCK if lanes * teams == LARGE_BLOCK and not traits.transposed else MEDIUM_BLOCK
+    cluster = max(1, lanes * teams // threads)
+    is_staged = cluster > 2 and vector_bytes(traits, base) == VECTOR_BYTES and not traits.transposed
+    if is_staged:  # it takes twice the items
+        lanes, cluster = lanes // 2, cluster // 2
+    s = fit_team(problem, base.split(blocks=cluster_of(cluster)), lanes // cluster, threads)
+    if problem.rows * cluster >= FEW_TILES * device.sms * s.slots:
+        yield s._replace(walk=Resident(prefetch=1), hold=Shared(hoist=True)) if is_staged else s
+
+
+def _live_bytes(traits: Traits, s: Schedule) -> int:
+    """Of one item, between laps."""
+    return item_bytes(traits.streamed, s) + traits.carried_bytes * s.vector * s.row_vector
 
 
 def _fits(problem: Problem, device: DeviceModel, preferred: Schedule) -> Iterator[Schedule]:
@@ -120,7 +136,7 @@ def _fits(problem: Problem, device: DeviceModel, preferred: Schedule) -> Iterato
 
 
 def _is_narrow(traits: Traits, s: Schedule) -> bool:
-    """Whether it loads less than a word at a time, and so needs many loads that are each as wide as can be."""
+    """Whether it loads less than a word at a time, and so a warp should take neighbours."""
     return not s.across_rows and vector_bytes(traits, s) < WORD_BYTES
 
 
@@ -154,7 +170,8 @@ def _cost(problem: Problem, device: DeviceModel, s: Schedule) -> float:
     traits, sums, is_shifted = problem.traits, _sum_bytes(problem.traits, s), isinstance(s.mover, Shifted)
     lanes, teams, cluster, across_rows = s.lanes, s.teams, s.cluster, s.across_rows
     loaded, moved = item_bytes(traits.streamed, s) * s.items, vector_bytes(traits, s)
-    registers = max(sums, loaded * (3 if across_rows else 2)) / COLUMN_SUM_BYTES
+    carried = traits.carried_bytes * s.items * s.vector * s.row_vector
+    registers = max(sums + carried, loaded * (3 if across_rows else 2)) / COLUMN_SUM_BYTES
     side_by_side = (teams / 4 if across_rows else lanes) * moved
     third_of_a_row = problem.width * VECTOR_BYTES / traits.full_vector / 3
     wanted = SECTOR_BYTES if across_rows else min(SECTOR_BYTES, third_of_a_row)

@@ -12,6 +12,7 @@ from minifuser.scheduler.heuristics.sizing import (
     clamp,
     floor_power,
 )
+from minifuser.scheduler.heuristics.tiles import MAX_ITEMS
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.resources import stage_bytes
 from minifuser.scheduler.schedule import Registers, Schedule, Shared, cluster_of, round_up
@@ -37,9 +38,11 @@ def nested_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     held = block.split(blocks=cluster_of(cluster)).covering(problem.width)
     if held.items <= HELD_ITEMS:
         yield held._replace(hold=Registers())
-    if 2 * stage_bytes(traits, held := held._replace(hold=Shared())) < device.shared_bytes:
-        yield held
+    if 0 < 2 * stage_bytes(traits, held := held._replace(hold=Shared())) < device.shared_bytes:
+        yield from [held] * (held.items <= MAX_ITEMS)
     block = _block(problem, base, lanes, STEPPING_THREADS)
+    held = block.split(blocks=cluster_of(device.max_cluster))._replace(hold=Shared()).covering(problem.width)
+    yield from [held] * (HELD_ITEMS < held.items <= MAX_ITEMS and stage_bytes(traits, held) > 0)
     yield from from_the_cache(problem, device, block)
     yield from rereading(problem, device, block)
     yield from bundled(problem, device)

@@ -37,6 +37,7 @@ PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two b
 LAGGING_THREADS = 512  # on each SM, in small blocks, so that some compute while others wait at a barrier
 CACHED_BYTES = 320 * 1024  # for each SM: what it keeps of a row, and what the L2 cache has room for
 STEADY_BYTES = 96  # in flight for each thread of a block that has an SM to itself
+KEPT_SHARE = 16
 MANY_WAVES = 4  # of blocks; with fewer, a last wave that is part empty shows
 WELL_FILLED = 0.8  # of such a wave
 KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where loads in flight land
@@ -63,7 +64,7 @@ def from_the_cache(problem: Problem, device: DeviceModel, base: Schedule) -> Ite
     tile_bytes = base.tile_rows(traits) * problem.width * sum(access.itemsize for access in traits.revisited)
     s = _stepping(traits, base.split(blocks=cluster_of(cluster)), STEADY_BYTES)
     if s.block_columns * cluster <= problem.width and tiles * cluster >= 2 * device.sms:
-        s = s._replace(blocks_per_sm=1, hold=Reread(warm=base.across_rows))
+        s = s._replace(blocks_per_sm=1, hold=Reread())
         yield from [_keeping_steps(problem, device, s, cluster)] * (0 < tile_bytes <= cluster * CACHED_BYTES)
 
 
@@ -84,7 +85,11 @@ def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator
     traits = problem.traits
     is_small = base.vector * base.row_vector <= SQUARE_ELEMENTS
     few_loads = len(traits.streamed) < 3 and len(traits.revisited) < 2 and is_small
-    items = clamp(items_in_flight(traits, base), 4 if base.across_rows and few_loads else 1, MAX_STEP_ITEMS)
+    items = clamp(
+        items_in_flight(traits, base),
+        4 if few_loads and (base.across_rows or base.vector == 1 < base.row_vector) else 1,
+        MAX_STEP_ITEMS,
+    )
     is_wide = base.across_rows and vector_bytes(traits, base) >= 8 and not traits.transposed
     is_steady = is_wide and traits.reading_laps > 1
     if is_steady and len(traits.streamed) > 1:
@@ -94,9 +99,14 @@ def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator
     blocks = min(device.sms // -(-problem.rows // base.slots), -(-problem.width // base.block_columns))
     if blocks > 2:
         light = traits.row_state_bytes * base.row_vector <= PAIRED_STATE_BYTES and base.row_vector <= 4
-        light = light and not (is_steady and vector_bytes(traits, base) == VECTOR_BYTES)
-        is_paired = light and traits.bundle == 1 and base.threads <= LARGE_BLOCK
-        spread = base.split(blocks=Grid())._replace(blocks_per_sm=1 + is_paired)
+        light = (
+            light
+            and not (is_steady and vector_bytes(traits, base) == VECTOR_BYTES)
+            and base.teams <= 4 * WARP
+        )
+        is_paired = light and not traits.transposed and traits.bundle == 1 and base.threads <= LARGE_BLOCK
+        count = max(1 + is_paired, LARGE_BLOCK // base.threads) if traits.transposed else 1 + is_paired
+        spread = base.split(blocks=Grid())._replace(blocks_per_sm=count)
         yield _keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
         yield spread
     # The rounding error of a sum grows with the terms that one thread adds in a row.
@@ -147,4 +157,6 @@ def _keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: i
         - shared_layout(traits, s).total_bytes
     )
     steps = ceil_power(-(-problem.width // (blocks * s.block_columns)))
+    if traits.transposed and room // step_bytes * KEPT_SHARE < steps:
+        return s  # the room is worth more as L1 cache, where the teams of a tile share their sectors
     return s._replace(hold=replace(s.hold, kept_steps=clamp(room // step_bytes, 0, steps)))

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Iterator
 
+from minifuser.lowering.arrange import SECTOR_BYTES
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.heuristics.sizing import (
     HOISTED_BYTES,
     LARGE_BLOCK,
     MEDIUM_BLOCK,
-    SECTOR_BYTES,
     SQUARE_ELEMENTS,
     ceil_power,
     clamp,
     held_bytes,
     item_bytes,
+    vector_bytes,
 )
 from minifuser.scheduler.problem import Problem, Traits
-from minifuser.scheduler.resources import stage_bytes
-from minifuser.scheduler.schedule import Registers, Schedule, Shared, cluster_of
+from minifuser.scheduler.resources import WORD_BYTES, stage_bytes
+from minifuser.scheduler.schedule import Registers, Schedule, Shared, cluster_of, round_up
 from minifuser.specialize.signature import VECTOR_BYTES
 
 SHARE_BYTES = 37 * 1024  # of a tile, in one block: six take turns on an SM. Twice as many still pay
@@ -63,14 +64,18 @@ def tile_of(traits: Traits, base: Schedule, sectors: int, threads: int) -> Sched
     return base.split(lanes=max(threads // teams, base.row_vector), teams=teams)
 
 
+def side_by_side(s: Schedule, lanes: int) -> Schedule:
+    """With neighbouring threads along the columns."""
+    return s.split(lanes=lanes, teams=round_up(s.teams, max(1, WARP // lanes)))._replace(fastest="columns")
+
+
 def filling_sectors(traits: Traits, s: Schedule) -> Schedule:
-    """A store of part of a sector is several times slower, so lanes lie side by side if that takes it."""
+    """A store of part of a sector is several times slower, so lanes lie side by side if it takes that."""
     run = s.vector * traits.column_store_itemsize
-    side_by_side = s.lanes_in_warp if s.lanes_in_warp > 1 or s.row_vector == 1 else 2
-    if not run or run * side_by_side >= SECTOR_BYTES:
+    neighbours = s.lanes_in_warp if s.lanes_in_warp > 1 or s.row_vector == 1 else 2
+    if not run or run * neighbours >= SECTOR_BYTES:
         return s
-    lanes = max(ceil_power(s.lanes * 2 // 3), SECTOR_BYTES // run)
-    return s.split(lanes=lanes, teams=s.teams + -s.teams % max(1, WARP // lanes))._replace(fastest="columns")
+    return side_by_side(s, max(ceil_power(s.lanes * 2 // 3), SECTOR_BYTES // run))
 
 
 def one_tile_for_each_sm(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
@@ -90,7 +95,8 @@ def held_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     traits = problem.traits
     row_bytes = problem.width * sum(access.itemsize for access in traits.stageable)
     most = SHARE_BYTES if teams_shuffle(traits) else UNSHUFFLED_SHARE_BYTES
-    enough = 2 if traits.transposed or not teams_shuffle(traits) else 4
+    enough = 4 if traits.row_alignment >= SECTOR_BYTES else 8
+    enough = 2 if traits.transposed or not teams_shuffle(traits) else enough
     for sectors in (8, 4, 2, 1) if traits.transposed else (8, 4, 2):
         # Totals cost a thread the same for each of its rows, unless shuffles or vectors combine terms first.
         wide = teams_shuffle(traits) and sectors <= enough
@@ -99,6 +105,12 @@ def held_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
         tile_bytes = tile.slots * row_bytes
         cluster = clamp(ceil_power(-(-tile_bytes // most)), 1, device.max_cluster if sectors <= enough else 1)
         room = 2 * SHARE_BYTES if sectors == 1 or (sectors <= enough and not traits.transposed) else most
+        if (
+            sectors == 1 and traits.full_vector <= 4
+        ):  # with so little arithmetic, a block can do without company
+            room = device.shared_bytes
+        if cluster > 1 and traits.transposed and vector_bytes(traits, base.split(vector=1)) < WORD_BYTES:
+            return  # each narrow tile would fetch twice its sectors
         if tile_bytes <= cluster * room and problem.rows // tile.slots * cluster >= device.sms:
             held = _with_lanes(problem, tile.split(blocks=cluster_of(cluster)), tile_bytes // cluster)
             yield from _in_registers(traits, held)

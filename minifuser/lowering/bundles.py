@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minifuser.ir.graph import topological
+from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
 from minifuser.lowering.body import Body, Level, Scalar
 from minifuser.lowering.indexing import Axis, linear_form, variables
 from minifuser.lowering.short_runs import MAX_BUNDLED_REDUCTIONS, is_large
 from minifuser.specialize.facts import Facts
 
-MAX_TRANSPOSED_BUNDLE = 256  # a block must hold the totals of a whole bundle
+SCATTER_SLOWDOWN = 8  # of accesses that each take a sector of their own
+MAX_BUNDLE_BYTES = 8192  # of the results of a bundle's rows; a block must hold their accumulators twice
 
 
 def nest_totals(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body | None:
@@ -43,10 +45,12 @@ def bundle_transposed(body: Body, facts: Facts) -> Body:
         return body
     forms = [linear_form(access.index) for access in body.large_accesses]
     contiguous = [axis for axis in body.columns if any(form.get(axis) == 1 for form in forms)]
-    if len(contiguous) != 2 or not is_large(body, facts):
+    if len(contiguous) != 2 or not is_large(body, facts, SCATTER_SLOWDOWN):
         return body
     inner = contiguous[facts.less(contiguous[1].extent, contiguous[0].extent)]
-    if facts.less(MAX_TRANSPOSED_BUNDLE, inner.extent):
+    if facts.less(MAX_BUNDLE_BYTES // sum(max(4, x.dtype.itemsize) for x in body.totals), inner.extent):
+        return body
+    if facts.less(MAX_TEAMS, inner.extent) and not facts.divides(MAX_ROW_VECTOR, inner.extent):
         return body
     return _bundled(body.rows, inner, [axis for axis in body.columns if axis is not inner], body.stores)
 

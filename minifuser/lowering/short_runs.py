@@ -61,8 +61,9 @@ def _innermost_pair(body: Body) -> tuple[Axis, Axis] | None:
     return next((pair for pair in pairs if (pinned | masked).isdisjoint(pair)), None)
 
 
-def is_large(body: Body, facts: Facts) -> bool:
-    return not facts.less(sizes.product(body.extents), MIN_ELEMENTS)
+def is_large(body: Body, facts: Facts, slowdown: int = 1) -> bool:
+    """Whether it waits for memory, if it uses only one in `slowdown` of the bytes that it moves."""
+    return not facts.less(sizes.product(body.extents), MIN_ELEMENTS // slowdown)
 
 
 def _pays(body: Body, short: Axis, columns: list[Axis], bundled: bool, facts: Facts) -> bool:

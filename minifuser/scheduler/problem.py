@@ -36,6 +36,7 @@ class Traits:
     revisited: tuple[Access, ...]  # those of them that more than one lap needs
     shared_by_rows: tuple[Access, ...]  # loads such as a weight's
     costly: int  # the exponentials, divisions and the like of each element, in all laps
+    repeated: int  # the values of each element that more than one lap computes
     carried_bytes: int  # of each element, kept in registers from one lap to another
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
@@ -108,6 +109,8 @@ def describe_traits(arrangement: Arrangement) -> Traits:
     def summing(version: Body, laps: list[Lap]) -> int:
         return sum(any(x in version.totals for x in each.sinks) for each in laps)
 
+    full_laps = split_laps(body, carry=False)
+    computed = Counter(x for each in full_laps for x in each.values if x.op != "load")
     stageable = [load for load in read if is_stageable(body, load)]
     return Traits(
         columns_contiguous=arrangement.columns_contiguous,
@@ -127,9 +130,10 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         reading_laps=sum(bool(each.sinks) for each in online_laps),
         streamed=accesses([load for load in read if is_streamed(body, load)]),
         stageable=accesses(stageable),
-        revisited=accesses(revisited(body, split_laps(body, carry=False))),
+        revisited=accesses(revisited(body, full_laps)),
         shared_by_rows=accesses([load for load in read if body.per_column(load)]),
-        costly=sum(is_costly(x) for each in split_laps(body, carry=False) for x in each.values),
+        costly=sum(count for value, count in computed.items() if is_costly(value)),
+        repeated=sum(count > 1 for count in computed.values()),
         carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_laps for value in each.carried),
         row_state_bytes=max(map(state_bytes, exchanged)),
         column_state_bytes=state_bytes(body.trailing),

@@ -333,7 +333,7 @@ class Schedule(NamedTuple):
     def paired_lanes(self) -> bool:
         """Whether two lanes of a team sit side by side, so that a transposed store fills its sectors.
         Lanes that shuffle cannot, and a held tile is slower so."""
-        transposes = self.across_rows and self.vector > 1 and self.row_vector > 1
+        transposes = self.across_rows and self.vector > 1
         return (
             transposes and not isinstance(self.hold, Held) and self.lanes_in_warp == 1 and self.lanes % 2 == 0
         )

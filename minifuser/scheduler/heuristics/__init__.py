@@ -6,8 +6,9 @@ The rules speak of bytes, registers and occupancy. Their constants were fitted w
 from functools import lru_cache
 
 from minifuser.scheduler.device import DeviceModel
-from minifuser.scheduler.heuristics.across_rows import across_rows, both_ways, bundled
+from minifuser.scheduler.heuristics.across_rows import across_rows, bundled
 from minifuser.scheduler.heuristics.along_rows import along_rows, pointwise
+from minifuser.scheduler.heuristics.both_ways import both_ways
 from minifuser.scheduler.heuristics.column_sums import with_column_sums
 from minifuser.scheduler.heuristics.nested_rows import nested_rows
 from minifuser.scheduler.legality import why_illegal

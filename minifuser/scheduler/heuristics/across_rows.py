@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 from minifuser.lowering.arrange import MAX_TEAMS
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
+from minifuser.scheduler.heuristics.both_ways import large_tiles
 from minifuser.scheduler.heuristics.rereading import fills_device, rereading
 from minifuser.scheduler.heuristics.sizing import (
+    FEW_TERMS,
     LARGE_BLOCK,
     MAX_STEP_ITEMS,
-    MEDIUM_BLOCK,
     SMALL_BLOCK,
     ceil_power,
     choose_vectors,
     clamp,
     fit_team,
     fits_registers,
-    floor_power,
     items_in_flight,
     vector_bytes,
 )
@@ -26,16 +26,13 @@ from minifuser.scheduler.heuristics.tiles import (
     filling_sectors,
     held_tiles,
     one_tile_for_each_sm,
-    side_by_side,
-    squares,
     teams_shuffle,
     tile_of,
 )
-from minifuser.scheduler.problem import Problem, Traits
-from minifuser.scheduler.resources import LINE_BYTES, WORD_BYTES
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.resources import LINE_BYTES
 from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared
 
-FEW_TERMS = 16  # for each thread of a full device; with fewer, combining totals outweighs adding terms
 LIGHT_STATE_BYTES = 32  # of a thread's accumulators, that leave it few enough registers for the largest block
 MAX_UNALIGNED_TEAMS = 256  # each end of an unaligned tile splits a sector, so it should be wide
 WELL_FILLED = 0.9  # the share of the teams of a few tiles that must have a row
@@ -47,8 +44,9 @@ def across_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     items = min(2 * items_in_flight(traits, base), MAX_STEP_ITEMS)
     teams = min(clamp(LINE_BYTES // vector_bytes(traits, base), 8, WARP), ceil_power(row_vectors))
     lanes = ceil_power(-(-problem.width // items))
-    if lanes * teams > SMALL_BLOCK and traits.reading_laps > 1:
-        yield from held_tiles(problem, device) if row_vectors >= 2 * device.sms * teams else ()
+    has_many_tiles = row_vectors >= device.sms * teams // 2
+    if lanes * teams > SMALL_BLOCK and traits.reading_laps > 1 and has_many_tiles:
+        yield from held_tiles(problem, device)
     if lanes * teams <= LARGE_BLOCK:
         yield fit_team(problem, base, lanes)
     if traits.reading_laps > 1:
@@ -75,8 +73,8 @@ def _evenly(problem: Problem, device: DeviceModel, s: Schedule) -> Schedule:
     is_long = problem.width * vectors >= FEW_TERMS * device.sms * LARGE_BLOCK
     if vectors > device.sms * s.teams // 4 or not is_long:
         return s
-    if traits.natural_row_vector < traits.full_vector and traits.reading_laps > 1:
-        most = MAX_UNALIGNED_TEAMS // s.row_vector
+    if s.row_vector == 1 and traits.reading_laps > 1:
+        most = MAX_UNALIGNED_TEAMS
     elif vectors < WELL_FILLED * (vectors + -vectors % s.teams):
         most = WARP
     else:
@@ -84,48 +82,6 @@ def _evenly(problem: Problem, device: DeviceModel, s: Schedule) -> Schedule:
     teams = -(-vectors // -(-vectors // most))
     teams += teams % 2 * (teams < vectors)  # whole sectors
     return s.split(teams=teams, lanes=max(s.row_vector, s.threads // teams))
-
-
-def both_ways(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
-    traits, base = problem.traits, squares(problem.traits)
-    # A warp takes whole sectors both ways.
-    teams = clamp(floor_power(math.isqrt(WARP * base.vector // base.row_vector)), 4, WARP // 2)
-    most_teams = max(4, base.vector * traits.column_store_itemsize or SMALL_BLOCK)
-    items = max(3, items_in_flight(traits, base)) if traits.column_store_itemsize != 1 else 1
-    lanes = min(ceil_power(-(-base.vectors_in(problem.width) // items)), LARGE_BLOCK // teams)
-    threads = max(lanes * teams, clamp(lanes * most_teams, WARP, SMALL_BLOCK))
-    held = filling_sectors(traits, fit_team(problem, base, lanes, threads)).covering(problem.width)
-    if held.items <= 2 * items and fits_registers(traits, held):
-        yield held
-    yield from _transposing(problem, device)
-    yield from rereading(problem, device, base.split(lanes=LARGE_BLOCK // teams, teams=teams))
-
-
-def _transposing(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
-    """For large tensors that lie both ways."""
-    traits = problem.traits
-    if traits.reading_laps == 1:
-        return
-    yield from held_tiles(problem, device)
-    if problem.rows * problem.width >= FEW_TERMS * device.sms * LARGE_BLOCK * traits.full_vector:
-        yield from rereading(problem, device, _stepping_squares(traits))
-
-
-def _stepping_squares(traits: Traits) -> Schedule:
-    """Memory is read twice, so what counts is long runs both ways, and registers enough not to spill."""
-    vector, is_light = traits.natural_vector, len(traits.streamed) == 1
-    if vector_bytes(traits, across(traits, 8)) < WORD_BYTES:
-        return tile_of(traits, across(traits, 1).split(vector=vector), 8, LARGE_BLOCK)
-    if is_light and vector == traits.full_vector and WARP * 2 % traits.bundle == 0:
-        return tile_of(traits, across(traits, 8).split(vector=vector), 4, LARGE_BLOCK)
-    if vector < 4:
-        tile = tile_of(traits, across(traits, 8).split(vector=vector), 4, MEDIUM_BLOCK)
-        return side_by_side(tile, clamp(floor_power(MAX_THREADS // tile.teams), 1, WARP))
-    if is_light:
-        tile = tile_of(traits, across(traits, 8).split(vector=vector), 16, LARGE_BLOCK)
-        return side_by_side(tile, floor_power(LARGE_BLOCK // tile.teams))
-    tile = tile_of(traits, across(traits, 4).split(vector=4), 8, LARGE_BLOCK)
-    return side_by_side(tile, clamp(floor_power(MAX_THREADS // tile.teams), 1, WARP // 2))
 
 
 def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
@@ -137,10 +93,11 @@ def bundled(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if base.teams > WARP:
         base = tile_of(traits, across(traits, 4).split(vector=vector), 4, LARGE_BLOCK)
     if traits.transposed:
-        yield from _transposing(problem, device)
+        yield from large_tiles(problem, device)
     elif traits.reading_laps > 1:
         yield from () if teams_shuffle(traits) else one_tile_for_each_sm(problem, device)
         yield from held_tiles(problem, device)
+    yield from rereading(problem, device, filling_sectors(traits, base))
     yield from rereading(problem, device, base)
     row_vector = math.gcd(traits.bundle, traits.row_divisor) if traits.bundle > MAX_TEAMS else 1
     yield ACROSS.split(teams=traits.bundle // row_vector, row_vector=row_vector)._replace(hold=Reread())

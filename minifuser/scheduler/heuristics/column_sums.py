@@ -28,6 +28,7 @@ from minifuser.specialize.signature import VECTOR_BYTES
 COLUMN_SUM_BYTES = 256  # of accumulators, in one thread's registers
 PREFETCHED_BYTES = 36 * 1024  # on each SM; with more in flight, a resident grid gets slower
 SPAN_ROW_BYTES = 256  # up to which a span beats narrow accesses; twice as many if those are below a word
+MANY_REPEATED = 10  # values that two laps compute; the compiler keeps some in registers instead
 MAX_TILE_ITEMS = 12  # the code of each is written out
 FEW_TILES = 2  # for each SM; with fewer, wide tiles leave the device idle
 MAX_SPAN_ITEMS = 16  # each has accumulators of its own
@@ -105,13 +106,17 @@ def _in_wide_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     lanes = max(4, ceil_power(-(-base.vectors_in(problem.width) // clamp(most, 1, MAX_TILE_ITEMS))))
     is_aligned = traits.row_alignment >= SECTOR_BYTES and lanes > WARP
     teams = 8 if traits.transposed or is_aligned or vector_bytes(traits, base) == VECTOR_BYTES else 16
-    threads = LARGE_BLOCK if lanes * teams == LARGE_BLOCK and not traits.transposed else MEDIUM_BLOCK
+    is_large = lanes * teams == LARGE_BLOCK or (
+        lanes * teams > LARGE_BLOCK and vector_bytes(traits, base) <= WORD_BYTES
+    )
+    threads = LARGE_BLOCK if is_large and not traits.transposed else MEDIUM_BLOCK
     cluster = max(1, lanes * teams // threads)
     is_staged = cluster > 2 and vector_bytes(traits, base) == VECTOR_BYTES and not traits.transposed
     if is_staged:  # it takes twice the items
         lanes, cluster = lanes // 2, cluster // 2
     s = fit_team(problem, base.split(blocks=cluster_of(cluster)), lanes // cluster, threads)
-    if problem.rows * cluster >= FEW_TILES * device.sms * s.slots:
+    is_short = lanes <= WARP // 2 and traits.full_vector <= 4 and not traits.transposed  # any tile is wide
+    if not is_short and problem.rows * cluster >= FEW_TILES * device.sms * s.slots:
         yield s._replace(walk=Resident(prefetch=1), hold=Shared(hoist=True)) if is_staged else s
 
 
@@ -170,7 +175,12 @@ def _cost(problem: Problem, device: DeviceModel, s: Schedule) -> float:
     traits, sums, is_shifted = problem.traits, _sum_bytes(problem.traits, s), isinstance(s.mover, Shifted)
     lanes, teams, cluster, across_rows = s.lanes, s.teams, s.cluster, s.across_rows
     loaded, moved = item_bytes(traits.streamed, s) * s.items, vector_bytes(traits, s)
-    carried = traits.carried_bytes * s.items * s.vector * s.row_vector
+    carried = (
+        max(traits.carried_bytes, WORD_BYTES * (traits.repeated > MANY_REPEATED))
+        * s.items
+        * s.vector
+        * s.row_vector
+    )
     registers = max(sums + carried, loaded * (3 if across_rows else 2)) / COLUMN_SUM_BYTES
     side_by_side = (teams / 4 if across_rows else lanes) * moved
     third_of_a_row = problem.width * VECTOR_BYTES / traits.full_vector / 3

@@ -16,7 +16,7 @@ from minifuser.scheduler.heuristics.sizing import (
     vector_bytes,
 )
 from minifuser.scheduler.problem import Problem, Traits
-from minifuser.scheduler.resources import shared_layout, stage_bytes
+from minifuser.scheduler.resources import WORD_BYTES, shared_layout, stage_bytes
 from minifuser.scheduler.schedule import (
     Grid,
     Lagged,
@@ -37,7 +37,6 @@ PAIRED_STATE_BYTES = 64  # of a thread's accumulators, that leave room for two b
 LAGGING_THREADS = 512  # on each SM, in small blocks, so that some compute while others wait at a barrier
 CACHED_BYTES = 320 * 1024  # for each SM: what it keeps of a row, and what the L2 cache has room for
 STEADY_BYTES = 96  # in flight for each thread of a block that has an SM to itself
-KEPT_SHARE = 16
 MANY_WAVES = 4  # of blocks; with fewer, a last wave that is part empty shows
 WELL_FILLED = 0.8  # of such a wave
 KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where loads in flight land
@@ -62,10 +61,11 @@ def from_the_cache(problem: Problem, device: DeviceModel, base: Schedule) -> Ite
     """The largest clusters take few tiles at a time, so that the second lap finds each on chip."""
     traits, tiles, cluster = problem.traits, -(-problem.rows // base.slots), device.max_cluster
     tile_bytes = base.tile_rows(traits) * problem.width * sum(access.itemsize for access in traits.revisited)
-    s = _stepping(traits, base.split(blocks=cluster_of(cluster)), STEADY_BYTES)
-    if s.block_columns * cluster <= problem.width and tiles * cluster >= 2 * device.sms:
-        s = s._replace(blocks_per_sm=1, hold=Reread())
-        yield from [_keeping_steps(problem, device, s, cluster)] * (0 < tile_bytes <= cluster * CACHED_BYTES)
+    s = base.split(blocks=cluster_of(cluster), items=_steady_items(traits, base))
+    s = s._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges, blocks_per_sm=1)
+    is_enough = s.block_columns * cluster <= problem.width and tiles * cluster >= 2 * device.sms
+    if is_enough and 0 < tile_bytes <= cluster * CACHED_BYTES:
+        yield keeping_steps(problem, device, s, cluster)
 
 
 def fills_device(problem: Problem, device: DeviceModel, base: Schedule) -> bool:
@@ -75,39 +75,37 @@ def fills_device(problem: Problem, device: DeviceModel, base: Schedule) -> bool:
     return busy >= WELL_FILLED * device.sms or tiles >= MANY_WAVES * device.sms
 
 
-def _stepping(traits: Traits, base: Schedule, loaded: int) -> Schedule:
-    items = clamp(loaded // max(1, item_bytes(traits.streamed, base)), 1, MAX_STEP_ITEMS)
-    return base.split(items=items)._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges)
+def _steady_items(traits: Traits, base: Schedule) -> int:
+    return clamp(STEADY_BYTES // max(1, item_bytes(traits.streamed, base)), 1, MAX_STEP_ITEMS)
+
+
+def _in_steps(traits: Traits, base: Schedule) -> tuple[Schedule, int]:
+    """With its items and its hold; and how many such blocks an SM should have if they share rows."""
+    is_small = base.vector * base.row_vector <= SQUARE_ELEMENTS
+    few_loads = len(traits.streamed) < 3 and len(traits.revisited) < 2 and is_small
+    items = clamp(items_in_flight(traits, base), 4 if base.across_rows and few_loads else 1, MAX_STEP_ITEMS)
+    is_light = traits.row_state_bytes * base.row_vector <= PAIRED_STATE_BYTES and base.row_vector <= 4
+    is_paired, hold = is_light and traits.bundle == 1 and base.threads <= LARGE_BLOCK, Reread()
+    if base.across_rows and traits.reading_laps > 1 and not traits.transposed:
+        moved = vector_bytes(traits, base)
+        if moved >= VECTOR_BYTES // 2:
+            items = max(items, 2, _steady_items(traits, base)) if len(traits.streamed) > 1 else items
+            hold = Reread(warm=traits.costly > 0 or traits.bundle > 1)
+            is_paired &= moved < VECTOR_BYTES
+        elif base.teams > 4 * WARP and len(traits.streamed) > 1:  # few lanes, so each needs many loads
+            items, is_paired = items * max(1, WORD_BYTES // moved), False
+    s = base.split(items=items)._replace(hold=hold, online=traits.online_exchanges < traits.exchanges)
+    return s, 1 + is_paired
 
 
 def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
     """More blocks share each row when the rows alone would not fill the device."""
     traits = problem.traits
-    is_small = base.vector * base.row_vector <= SQUARE_ELEMENTS
-    few_loads = len(traits.streamed) < 3 and len(traits.revisited) < 2 and is_small
-    items = clamp(
-        items_in_flight(traits, base),
-        4 if few_loads and (base.across_rows or base.vector == 1 < base.row_vector) else 1,
-        MAX_STEP_ITEMS,
-    )
-    is_wide = base.across_rows and vector_bytes(traits, base) >= 8 and not traits.transposed
-    is_steady = is_wide and traits.reading_laps > 1
-    if is_steady and len(traits.streamed) > 1:
-        items = max(items, 2, _stepping(traits, base, STEADY_BYTES).items)
-    hold = Reread(warm=is_steady and (traits.costly > 0 or traits.bundle > 1))
-    base = base.split(items=items)._replace(hold=hold, online=traits.online_exchanges < traits.exchanges)
+    base, blocks_per_sm = _in_steps(traits, base)
     blocks = min(device.sms // -(-problem.rows // base.slots), -(-problem.width // base.block_columns))
     if blocks > 2:
-        light = traits.row_state_bytes * base.row_vector <= PAIRED_STATE_BYTES and base.row_vector <= 4
-        light = (
-            light
-            and not (is_steady and vector_bytes(traits, base) == VECTOR_BYTES)
-            and base.teams <= 4 * WARP
-        )
-        is_paired = light and not traits.transposed and traits.bundle == 1 and base.threads <= LARGE_BLOCK
-        count = max(1 + is_paired, LARGE_BLOCK // base.threads) if traits.transposed else 1 + is_paired
-        spread = base.split(blocks=Grid())._replace(blocks_per_sm=count)
-        yield _keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
+        spread = base.split(blocks=Grid())._replace(blocks_per_sm=blocks_per_sm)
+        yield keeping_steps(problem, device, _evened(problem, spread, blocks), blocks)
         yield spread
     # The rounding error of a sum grows with the terms that one thread adds in a row.
     while base.teams > 4 and problem.width > base.lanes * SERIAL_TERMS:
@@ -124,7 +122,7 @@ def rereading(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator
     base = base.split(blocks=cluster_of(clamp(floor_power(blocks), 1, device.max_cluster)))
     if base.cluster <= 2 and problem.rows * base.cluster <= device.sms * base.slots:
         alone = _evened(problem, base, base.cluster)._replace(blocks_per_sm=1)  # a block has an SM to itself
-        yield _keeping_steps(problem, device, alone, base.cluster) if traits.reading_laps > 1 else base
+        yield keeping_steps(problem, device, alone, base.cluster) if traits.reading_laps > 1 else base
     yield base
     one_row = base.split(teams=1, row_vector=1, blocks=OneBlock())
     yield one_row.split(lanes=max(base.lanes, WARP))
@@ -146,17 +144,15 @@ def _evened(problem: Problem, s: Schedule, blocks: int) -> Schedule:
     return s
 
 
-def _keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: int) -> Schedule:
+def keeping_steps(problem: Problem, device: DeviceModel, s: Schedule, blocks: int) -> Schedule:
     """`s`, with as much of a row as fits waiting in shared memory. `blocks` share the row."""
     assert isinstance(s.hold, Reread)
     traits = problem.traits
     if traits.reading_laps == 1 or not (step_bytes := stage_bytes(traits, s)):
         return s
+    eighths = KEPT_EIGHTHS - (traits.transposed and not s.across_rows)  # its warps share sectors through L1
     room = (
-        device.shared_bytes * KEPT_EIGHTHS // 8 // max(1, s.blocks_per_sm)
-        - shared_layout(traits, s).total_bytes
+        device.shared_bytes * eighths // 8 // max(1, s.blocks_per_sm) - shared_layout(traits, s).total_bytes
     )
     steps = ceil_power(-(-problem.width // (blocks * s.block_columns)))
-    if traits.transposed and room // step_bytes * KEPT_SHARE < steps:
-        return s  # the room is worth more as L1 cache, where the teams of a tile share their sectors
     return s._replace(hold=replace(s.hold, kept_steps=clamp(room // step_bytes, 0, steps)))

@@ -10,6 +10,7 @@ SMALL_BLOCK = 128  # keeps the SMs evenly loaded to the end
 MEDIUM_BLOCK = 256  # the largest of which two fit an SM with 128 registers
 LARGE_BLOCK = 512  # the largest that leaves a thread 128 registers
 BUSY_THREADS = 256  # on each SM; with fewer, latency matters more than bandwidth
+FEW_TERMS = 16  # for each thread of a full device; with fewer, combining totals outweighs adding terms
 LOADED_BYTES = 64  # in flight for each thread, enough to cover the latency of memory
 HELD_BYTES = 192  # of a row, in one thread's registers
 HOISTED_BYTES = 160  # of weights, in one thread's registers

@@ -16,8 +16,9 @@ from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 import minifuser as mf
-from minifuser.lowering import short_runs
+from minifuser.lowering import padding, short_runs
 from minifuser.scheduler.device import TINY
+from minifuser.scheduler.schedule import Lagged
 from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, build
 from tests.support.fuzz import oracle
@@ -51,7 +52,7 @@ def draw_options(choose):
         def heuristic(problem, device_model):
             draw, kinds = random.Random(pick), defaultdict(list)
             for schedule in legal_schedules(problem, device_model):  # so that rare kinds get their turn
-                kinds[schedule.mover].append(schedule)
+                kinds[schedule.mover, schedule.walk == Lagged()].append(schedule)
             return draw.choice(draw.choice(list(kinds.values())))
 
         options["heuristic"] = heuristic
@@ -104,7 +105,10 @@ def test_random_graphs(first):
         choose = random.Random(first << 32 | number).choice
         case, options = draw_case(choose), draw_options(choose)
         # Some rewrites are for large tensors only.
-        with mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 0, 1 << 30]), MIN_COLUMNS=2):
+        with (
+            mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 0, 1 << 30]), MIN_COLUMNS=2),
+            mock.patch.multiple(padding, MIN_VECTORS=1, LONG_ROW_BYTES=choose([64, 1 << 30])),
+        ):
             try:
                 check_case(case, options)
             except (AssertionError, mf.FusionError):

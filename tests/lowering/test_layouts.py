@@ -7,7 +7,9 @@ import torch.nn.functional as F
 import minifuser as mf
 from minifuser.scheduler.device import H100, TINY
 from minifuser.scheduler.schedule import Spans
+from minifuser.scheduler.space import legal_schedules
 from tests.support import build, check, check_run, randn, run, to_device
+from tests.support.schedules import problem_of
 
 bf16 = torch.bfloat16
 
@@ -212,3 +214,54 @@ def test_means_across_rows_are_rounded_as_a_division_is(count):
     assert segment.schedule.row_vector > 1
     (output,) = run(lambda x: mf.mean(x, 0), [x])
     torch.testing.assert_close(output.cpu(), (x[1].double() / count).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("model", [H100, TINY], ids=lambda model: model.name)
+def test_a_centre_that_varies_inside_a_bundle_is_not_taken_online(any_size, model):
+    def formula(ops, x, shift):
+        gap = x - (ops.mean(x, (1, 3), True) + shift)
+        return x * ops.rsqrt(ops.sum(gap * gap, (1, 3), True))
+
+    inputs = [randn(2, 700, 4, 10), randn(10, seed=1)]
+    fusion = build(lambda *xs: formula(mf, *xs), inputs)
+    online = [s for s in legal_schedules(problem_of(fusion, inputs), TINY) if s.online]
+    assert not online
+    check_run(mf.FusionExecutorCache(fusion, device_model=model), lambda *xs: formula(torch, *xs), inputs)
+
+
+def test_padded_runs_leave_their_neighbours_alone(any_size):
+    """Each vector at the end of a channel holds elements of the next, and of the storage around the input."""
+
+    def program(x):
+        x.attrs["fusion"].aliasOutputToInput(x - mf.amax(x, (0, 2), True), x)
+        return mf.amin(x, (0, 2))
+
+    storage = to_device(torch.cat([randn(3 * 5 * 77), torch.full([5], torch.inf)]))
+    x = storage[:-5].view(3, 5, 77)
+    expected, least = x - x.amax((0, 2), keepdim=True), x.amin((0, 2))
+    executor = mf.FusionExecutorCache(build(program, [x]))
+    assert "store_some" in executor.explain([x]).segments[0].source
+    assert torch.equal(executor.runFusionWithInputs([x])[0], least)
+    assert torch.equal(x, expected) and storage[-5:].isposinf().all()
+
+
+def test_a_sum_waits_for_no_factor_of_its_centred_terms():
+    def exchanges(term):
+        def fused(x, mean):
+            return x - mf.sum(term(x, mean) * mf.sum(x * x, 1, True), 1, True)
+
+        return problem_of(build(fused, inputs), inputs).traits.exchanges
+
+    inputs = [randn(4, 40), randn(4, 1)]
+    assert exchanges(lambda x, mean: x - mean) == 1
+    assert exchanges(lambda x, _: x) == 2
+
+
+def test_a_sum_of_scaled_terms_does_not_overflow():
+    def formula(ops, x):
+        return ops.sum(x * (1 / ops.amax(x, 1, True)), 1), ops.sum(
+            (x - ops.amin(x, 1, True)) * (1 / ops.amax(x, 1, True)), 1
+        )
+
+    x = torch.linspace(0, 1e37, 4000).view(2, -1)
+    check(lambda x: formula(mf, x), lambda x: formula(torch, x), [x])

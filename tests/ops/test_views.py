@@ -27,6 +27,7 @@ VIEWS = {
     "subscript": same(lambda ops, x: x[-1, None, ..., 1::3]),
     "select": same(lambda ops, x: ops.select(x, -1, -2)),
     "flip": same(lambda ops, x: ops.flip(x, (0, 2))),
+    "roll": same(lambda ops, x: (ops.roll(x, (-7, 1, 2), (0, 1, 2)), ops.roll(x, 9), ops.roll(x[:0], 1, 0))),
     "split": same(lambda ops, x: ops.split(x, [2, 0, x.shape[1] - 2], 1)),
     "chunk": same(lambda ops, x: ops.chunk(x, 2, -1)),
     "cat": same(lambda ops, x: ops.cat([-x[..., 3:], x[..., :0], x > 0, x[..., :3]], -1)),

@@ -49,6 +49,9 @@ STEPS = {
         "ops.sum(normalize(ops, {x}, {dims}) * {y}, {others}, {keepdim})",
         "group_normalize(ops, {x}, {d}, {k})",
         "{x} - ops.sum({x}, {dims}, True) * 0.125",
+        "{x} * ops.mean(ops.amax({x} * {y}, {dims}, True), {e}, True)",
+        "ops.sum(normalize(ops, {x}, (*{dims}, {e})) * {y}, {dims}, {keepdim})",
+        "ops.sum({y} - ({x} - ops.mean({y}, {dims}, True)) * ops.sum({x}, {dims}, True), {dims}, True)",
     ],
     "view": [
         "ops.permute({x}, {order})",
@@ -61,6 +64,7 @@ STEPS = {
         "ops.slice({x}, {d}, {start}, {end}, {step})",
         "ops.select({x}, {d}, {shift})",
         "ops.flip({x}, {dims})",
+        "ops.roll({x}, {shift}, {d})",
     ],
     "unary": [
         "-{x}",
@@ -78,6 +82,7 @@ STEPS = {
     ],
     "join": [
         "ops.cat([{x}, {y}], {d})",
+        "ops.cat([normalize(ops, {x}, {dims}), ops.roll(softmax(ops, {y}, {dims}), {k}, {e})], {d})",
         "ops.cat([-ops.slice({x}, {d}, {k}, None), ops.slice({x}, {d}, None, {k}), {y}], {d})",
         "ops.pad({x}, (0, 0) * ({x}.ndim - 1 - {d}) + ({shift}, {k}))",
         "ops.slice_scatter({x}, ops.slice({y}, {d}, {start}, {end}, {step}) * 2, "
@@ -276,7 +281,8 @@ def draw_case(choose):
     case, sizes = Case(dtypes, []), draw_sizes(choose, rank)
     if short:
         sizes = [
-            choose(each) for each in ([2, 3], [2, 9, 16, 40], [2, 3, 4, 8], [2, 3, 5, 8, 10, 12, 49])[-rank:]
+            choose(each)
+            for each in ([2, 3], [2, 9, 16, 40], [2, 3, 4, 8], [2, 3, 5, 8, 10, 12, 49, 77])[-rank:]
         ]
     for seed in range(choose([2, 3])):
         shapes = [[1 if axis is None else sizes[axis] for axis in dims] for dims in axes]

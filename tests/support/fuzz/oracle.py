@@ -227,7 +227,7 @@ def _view(fn):
 reshape, flatten, permute, transpose = map(
     _view, (torch.reshape, torch.flatten, torch.permute, torch.transpose)
 )
-unsqueeze, select, flip = map(_view, (torch.unsqueeze, torch.select, torch.flip))
+unsqueeze, select, flip, roll = map(_view, (torch.unsqueeze, torch.select, torch.flip, torch.roll))
 expand, pad = _view(torch.Tensor.expand), _view(F.pad)
 slice = _view(torch.ops.aten.slice)
 

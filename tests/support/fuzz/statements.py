@@ -32,10 +32,17 @@ POINTWISE = [
     "{v} = {a}.softmax(-1)",
     "{v} = F.layer_norm({a}, {a}.shape[-1:], {b}[0].clone(), eps=0.1)",
     "{v} = {a} * torch.var_mean({b}, 1, keepdim=True)[1]",
+    "{v} = F.silu(F.group_norm({a}.unflatten(1, (4, -1)), 2, {b}[0, :4].clone(), eps=0.1)).flatten(1)",
+    "{v} = F.batch_norm({a}, None, None, {b}[0].clone(), None, True, eps=0.1).tanh()",
+    "{v} = {a} * {b}.unflatten(1, (2, -1)).square().mean(-1).tanh().mean(-1, keepdim=True)",
+    "{v} = {a}.softmax(-1).roll(2, 0)",
+    "{v} = torch.cat([{a}.softmax(-1), {b} - {b}.mean(-1, keepdim=True)], 0)",
+    "{v} = {a}.log_softmax(-1).gather(-1, pos.expand({a}.shape[0], 2))",
 ]
 # For fp64 alone, where a near tie is rare.
 DISCONTINUOUS = [
     "{v} = {a}.relu()",
+    "{v} = F.batch_norm({a}, None, None, {b}[0].clone(), {b}[1].clone(), True, eps=0.1).relu()",
     "{v} = torch.maximum({a}, {b} * 0.5)",
     "{v} = {a} - {b}.amax(-1, keepdim=True)",
     "{v} = {a}.max(0).values",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minifuser.ir.graph import topological
-from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
+from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS, merge_axes
 from minifuser.lowering.body import Body, Level, Scalar
 from minifuser.lowering.indexing import Axis, linear_form, variables
 from minifuser.lowering.short_runs import MAX_BUNDLED_REDUCTIONS, is_large
@@ -41,18 +41,40 @@ def nest_totals(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body | None
 def bundle_transposed(body: Body, facts: Facts) -> Body:
     """Where tensors are contiguous along different columns, the shorter axis becomes a bundle. Then vectors
     can run along both."""
-    if body.folded or body.trailing or not 0 < len(body.totals) <= MAX_BUNDLED_REDUCTIONS:
-        return body
-    forms = [linear_form(access.index) for access in body.large_accesses]
-    contiguous = [axis for axis in body.columns if any(form.get(axis) == 1 for form in forms)]
-    if len(contiguous) != 2 or not is_large(body, facts, SCATTER_SLOWDOWN):
-        return body
-    inner = contiguous[facts.less(contiguous[1].extent, contiguous[0].extent)]
-    if facts.less(MAX_BUNDLE_BYTES // sum(max(4, x.dtype.itemsize) for x in body.totals), inner.extent):
-        return body
-    if facts.less(MAX_TEAMS, inner.extent) and not facts.divides(MAX_ROW_VECTOR, inner.extent):
+    inner = _shorter_contiguous(body, facts)
+    if inner is None or not _can_bundle(body, inner, facts):
         return body
     return _bundled(body.rows, inner, [axis for axis in body.columns if axis is not inner], body.stores)
+
+
+def scatters_stores(body: Body, facts: Facts) -> bool:
+    """Whether it stores along other columns than it loads, and no bundle can mend that."""
+    loads = [x for x in body.large_accesses if x.op == "load"]
+    if len(_contiguous(body, loads)) != 1 or len(_contiguous(body, body.large_accesses)) != 2:
+        return False
+    inner = _shorter_contiguous(merged := merge_axes(body, facts), facts)
+    return inner is not None and not _can_bundle(merged, inner, facts)
+
+
+def _contiguous(body: Body, accesses: Sequence[Scalar]) -> list[Axis]:
+    forms = [linear_form(access.index) for access in accesses]
+    return [axis for axis in body.columns if any(form.get(axis) == 1 for form in forms)]
+
+
+def _shorter_contiguous(body: Body, facts: Facts) -> Axis | None:
+    if body.folded or body.trailing or not body.totals:
+        return None
+    axes = _contiguous(body, body.large_accesses)
+    if len(axes) != 2 or not is_large(body, facts, SCATTER_SLOWDOWN):
+        return None
+    return axes[facts.less(axes[1].extent, axes[0].extent)]
+
+
+def _can_bundle(body: Body, inner: Axis, facts: Facts) -> bool:
+    most = MAX_BUNDLE_BYTES // sum(max(4, total.dtype.itemsize) for total in body.totals)
+    if len(body.totals) > MAX_BUNDLED_REDUCTIONS or facts.less(most, inner.extent):
+        return False
+    return not facts.less(MAX_TEAMS, inner.extent) or facts.divides(MAX_ROW_VECTOR, inner.extent)
 
 
 def _bundled(rows: Sequence[Axis], inner: Axis, columns: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:

@@ -9,6 +9,7 @@ from minifuser.ir.graph import Node, topological
 from minifuser.ir.sizes import Size
 from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.bundles import scatters_stores
 from minifuser.lowering.indexing import linear_form
 from minifuser.lowering.refusal import Refusal
 from minifuser.scheduler.device import DeviceModel
@@ -83,6 +84,8 @@ class SegmentBuilder:
             _check_trailing(body, spread, self.graph.facts, self.device)
         if body.folded:
             _check_bundle(body, spread, self.graph.facts, self.device)
+        if body.totals and scatters_stores(body, self.graph.facts):
+            raise Refusal("it lies in memory in another order than the rows that the kernel reduces")
         reached = topological(targets, sources.__contains__)
         loaded = {node: sources[node] for node in reached if node in sources}
         return Segment(targets, loaded, [node for node in reached if node not in sources], body)
@@ -104,9 +107,8 @@ def _check_bundle(body: Body, spread: list[Scalar], facts: Facts, device: Device
     if not any(map(body.runs_over_bundle, topological(users))):
         raise Refusal("it reduces other axes than the kernel does, and no large tensor needs the result")
     size, most = body.folded[0].extent, MAX_TEAMS
-    if facts.less(most, size) and any(
-        linear_form(x.index).get(body.rows[-1]) == 1 for x in body.large_accesses
-    ):
-        most *= facts.alignment([size], MAX_ROW_VECTOR)
+    along_rows = [linear_form(x.index).get(body.rows[-1]) == 1 for x in body.large_accesses]
+    if facts.less(most, size) and any(along_rows):  # a thread that transposes has room for few rows
+        most *= facts.alignment([size], MAX_ROW_VECTOR if all(along_rows) else 2)
     if facts.less(min(most, device.shared_bytes // (4 * state_bytes(body.totals))), size):
         raise Refusal("too many rows would have to share a total")

@@ -265,3 +265,13 @@ def test_a_sum_of_scaled_terms_does_not_overflow():
 
     x = torch.linspace(0, 1e37, 4000).view(2, -1)
     check(lambda x: formula(mf, x), lambda x: formula(torch, x), [x])
+
+
+@pytest.mark.parametrize(("channels", "kernels"), [(300, 1), (997, 2)])
+def test_a_norm_that_transposes_its_rows_takes_a_second_kernel_if_no_bundle_fits(channels, kernels):
+    def fused(x):
+        return mf.reshape(mf.group_norm(x, 1).output, [-1])
+
+    x = channels_last(randn(1, channels, 40, 36))
+    assert len(segments(fused, [x])) == kernels
+    check(fused, lambda x: F.group_norm(x.contiguous(), 1).flatten(), [x], largest_term=4)

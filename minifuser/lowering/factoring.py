@@ -4,8 +4,8 @@ With c and m constant along the row:
 
     sum(a + c * (v - m)) = sum(a) + c * sum(v - m)
 
-Autograd gives that form to every norm that is spelled out. Only centred terms qualify, since any others might
-overflow where their multiples do not.
+Autograd gives that form to every norm that is spelled out. The terms must be centred, and c must come from sums.
+Other terms, such as those scaled by their maximum, might overflow where their multiples do not.
 """
 
 from dataclasses import replace
@@ -39,6 +39,10 @@ def _with(body: Body, total: Scalar, value: Scalar) -> Body:
 
 def _factored(body: Body, total: Scalar) -> Scalar | None:
     late = body.depths[total] - 1
+    if any(
+        x.op == "reduce" and x.detail != "Sum" for x in topological(total.operands) if body.depths[x] == late
+    ):
+        return None
 
     def is_factor(x: Scalar) -> bool:
         return body.per_row(x) and (not body.runs_over_bundle(total) or is_common(body, x))

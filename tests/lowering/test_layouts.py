@@ -258,13 +258,11 @@ def test_a_sum_waits_for_no_factor_of_its_centred_terms():
 
 
 def test_a_sum_of_scaled_terms_does_not_overflow():
-    def formula(ops, x):
-        return ops.sum(x * (1 / ops.amax(x, 1, True)), 1), ops.sum(
-            (x - ops.amin(x, 1, True)) * (1 / ops.amax(x, 1, True)), 1
-        )
+    def formula(ops, x, shift):
+        return ops.sum((x - shift) * (1 / ops.amax(x, 1, True)), 1)
 
-    x = torch.linspace(0, 1e37, 4000).view(2, -1)
-    check(lambda x: formula(mf, x), lambda x: formula(torch, x), [x])
+    inputs = [torch.linspace(0, 1e37, 4000).view(2, -1), randn(2, 1)]
+    check(lambda *xs: formula(mf, *xs), lambda *xs: formula(torch, *xs), inputs)
 
 
 @pytest.mark.parametrize(("channels", "kernels"), [(300, 1), (997, 2)])

@@ -49,7 +49,7 @@ STEPS = {
         "ops.sum(normalize(ops, {x}, {dims}) * {y}, {others}, {keepdim})",
         "group_normalize(ops, {x}, {d}, {k})",
         "{x} - ops.sum({x}, {dims}, True) * 0.125",
-        "{x} * ops.mean(ops.amax({x} * {y}, {dims}, True), {e}, True)",
+        "{x} * ops.mean(ops.amax({x} * {y}, {dims}, True), ({e},), True)",
         "ops.sum(normalize(ops, {x}, (*{dims}, {e})) * {y}, {dims}, {keepdim})",
         "ops.sum({y} - ({x} - ops.mean({y}, {dims}, True)) * ops.sum({x}, {dims}, True), {dims}, True)",
     ],

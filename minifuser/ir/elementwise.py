@@ -118,6 +118,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "erf": _libm("erf", torch.erf, coarse=True),
     "erfc": _libm("erfc", torch.erfc),
     "erfinv": _libm("erfinv", torch.erfinv),
+    "lgamma": _libm("lgamma", torch.lgamma),
+    "digamma": Elementwise(1, Rule.FLOAT, "digamma({0})", torch.digamma, costly=True),
 }
 
 

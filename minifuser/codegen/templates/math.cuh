@@ -118,6 +118,21 @@ template <class T> __forceinline__ T ndtr(T x) {
   if constexpr (sizeof(T) == 4) return fmaf(erff(x * 0.707106781f), 0.5f, 0.5f); else return 0.5 + 0.5 * erf(x * 0.7071067811865476);
 }
 
+// Reflected to x > 0, raised past 10 by its recurrence, and then from its asymptotic series.
+template <class T> T digamma(T x) {
+  if (x == 0) return -1 / x;
+  T result = 0;
+  if (x < 0) {
+    const double fraction = x - rint(double(x));
+    result = fraction == 0 ? bit_cast<float>(0x7fc00000) : -3.141592653589793 / tan(3.141592653589793 * fraction);
+    x = 1 - x;
+  }
+  for (; x < 10; x += 1) result -= 1 / x;
+  const T z = 1 / (x * x);
+  const T series = z * (T(1) / 12 - z * (T(1) / 120 - z * (T(1) / 252 - z * (T(1) / 240 - z * (T(1) / 132 - z * (T(691) / 32760 - z / 12))))));
+  if constexpr (sizeof(T) == 4) return result + (logf(x) - 0.5f / x - series); else return result + (log(x) - 0.5 / x - series);
+}
+
 // The lowest coefficient comes first.
 template <class... Higher> __forceinline__ float polynomial(float x, float lowest, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) return lowest; else return fmaf(polynomial(x, higher...), x, lowest);

@@ -20,7 +20,8 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from minifuser.tracing.aten.nodes import aten
-from minifuser.tracing.aten.one_hot import gather_backward
+from minifuser.tracing.aten.one_hot import gather_backward, selection_backward
+from minifuser.tracing.aten.window_rules import max_pool
 
 RESIZES = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
@@ -118,6 +119,17 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return _reshaped(torch.cat(list(tensors), dim), [*shape[:dim], len(tensors), *shape[dim:]])
 
 
+def _max_pool1d(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *ceil_mode: bool
+) -> Any:
+    def in_2d(setting: Any, first: int) -> list[int]:
+        return [first, *(setting if isinstance(setting, Sequence) else [setting])]
+
+    settings = in_2d(size, 1), in_2d(stride or size, 1), in_2d(padding, 0), in_2d(dilation, 1)
+    y = max_pool(2, x.unsqueeze(-2), *settings, *ceil_mode) if x.ndim in (2, 3) else NotImplemented
+    return y if y is NotImplemented else y.squeeze(-2)
+
+
 def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:
     """The tracer's form copies the whole tensor."""
     if x.ndim != 2 or wrap:
@@ -181,8 +193,12 @@ _FORMS: dict[OpOverload, Callable[..., Any]] = {
     aten.cumprod_backward.default: _cumprod_backward,
     aten.fill_diagonal_.default: _fill_diagonal,
     aten.gather_backward.default: gather_backward,
+    aten.max_pool1d.default: _max_pool1d,
+    aten.max_pool2d.default: partial(max_pool, 2),
+    aten.max_pool3d.default: partial(max_pool, 3),
     aten.prod.default: _product,
     aten.prod.dim_int: _product,
     aten.rrelu.default: _rrelu,
     aten.stack.default: _stack,
+    aten.value_selecting_reduction_backward.default: selection_backward,
 }

@@ -1,7 +1,7 @@
 """Gradients that are zero but for one element of each row, or a few. They compare positions with an index,
 where PyTorch scatters into zeros."""
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -55,6 +55,14 @@ def gather_backward(dy: Tensor, x: Tensor, dim: int, index: Tensor, sparse_grad:
     is_few = 0 < (static(index.shape[dim]) or 0) <= MAX_PICKS
     if is_few and all(guard_or_false(index.shape[d] == x.shape[d]) for d in range(x.ndim) if d != dim):
         return SCATTER_PICKS(dy, dim, index, x.shape[dim])
+    return NotImplemented
+
+
+def selection_backward(dy: Tensor, dim: int, index: Tensor, shape: Sequence[int], keepdim: bool) -> Any:
+    """Of `topk`. The gradient of a single maximum fuses as it is."""
+    is_few = keepdim and index.ndim and 1 < (static(index.shape[dim]) or 0) <= MAX_PICKS
+    if is_few and not (dy.requires_grad and torch.is_grad_enabled()):
+        return SCATTER_PICKS(dy, dim % index.ndim, index, shape[dim])
     return NotImplemented
 
 

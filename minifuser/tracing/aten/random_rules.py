@@ -12,22 +12,29 @@ from torch._ops import OpOverload
 
 from minifuser.errors import GraphError
 from minifuser.ir import primitives
+from minifuser.ir.primitives import convert
 from minifuser.ir.sizes import Shape
 from minifuser.ir.value import Value, apply
 from minifuser.ops.checks import as_shape, widen
-from minifuser.ops.creation import Draw, dropout_from, rand_from, randn_from
+from minifuser.ops.creation import dropout_from, rand_from, randn_from
 from minifuser.tracing.aten.nodes import aten
 
-WORDS_A_SEED = 2  # one is used; with two, all seeds are aligned alike, and so layers share a launch plan
+WORDS_A_SEED = 2  # so all seeds are aligned alike, and layers share a launch plan
+_MAX_RANGE = 1 << 32
 _RANDOM_BITS = 24  # in one uniform number
 
 
-def _randint(draw: Draw, low: Any, high: Any, shape: Any, dtype: torch.dtype) -> Value:
-    """Any other range would favour some of its values."""
+def _randint(draw: Callable[..., Value], low: Any, high: Any, shape: Any, dtype: torch.dtype) -> Value:
+    """Two draws make 48 bits, so that no value is favoured by more than one part in 2**16."""
     count = high - low if isinstance(low, int) and isinstance(high, int) else 0
-    if count.bit_count() != 1 or not 0 < count <= 1 << _RANDOM_BITS:
-        raise GraphError(f"its range is not a fixed power of two, up to 2**{_RANDOM_BITS}")
-    steps = (draw(as_shape(shape, "randint: size")) * count).to(torch.int32)
+    if not 0 < count <= _MAX_RANGE:
+        raise GraphError("its range is not fixed, or is over 2**32")
+    shape = as_shape(shape, "randint: size")
+    if count.bit_count() == 1 and count <= 1 << _RANDOM_BITS:
+        steps = (draw(shape) * count).to(torch.int32)
+    else:
+        upper, lower = (convert(draw(shape, word), torch.float64) for word in range(WORDS_A_SEED))
+        steps = (upper + lower * 2.0**-_RANDOM_BITS) * count
     return apply("add", steps.to(torch.int64), low).to(dtype)
 
 
@@ -64,8 +71,8 @@ def _define_twin(op: OpOverload) -> OpOverload:
 
 
 def _with_seed(rule: Callable[..., Any], seed: Value, order: list[int], *args: Any, **kwargs: Any) -> Any:
-    def draw(shape: Shape) -> Value:
-        numbers = primitives.seeded_random(seed[0], tuple(shape[dim] for dim in order))
+    def draw(shape: Shape, word: int = 0) -> Value:
+        numbers = primitives.seeded_random(seed[word], tuple(shape[dim] for dim in order))
         return primitives.permute(numbers, tuple(map(order.index, range(len(order)))))
 
     return rule(draw, *args, **kwargs)

@@ -13,19 +13,23 @@ import torch
 from minifuser import ops
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes
+from minifuser.ir.dtypes import compute_dtype
 from minifuser.ir.primitives import SizeLike, convert, with_size, wrap_dim
 from minifuser.ir.value import Operand, Value
 from minifuser.ops import activations
 from minifuser.ops.checks import widen
 from minifuser.ops.creation import dropout_backward
 from minifuser.ops.gathers import take
-from minifuser.ops.reductions import drop_dims
+from minifuser.ops.reductions import drop_dims, reduce_dims
 from minifuser.tracing.aten import one_hot
 from minifuser.tracing.aten.random_rules import RANDOM
+from minifuser.tracing.aten.window_rules import WINDOWS
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 Rule: TypeAlias = Callable[..., Any]
+
+MAX_TOPK_WIDTH = 4096  # a block holds such a row through all its laps
 
 
 def _same_name(names: str, home: object = ops) -> dict[Any, Rule]:
@@ -117,6 +121,28 @@ def _arange(*bounds: Any, dtype: torch.dtype) -> Value:
     return ops.iota(length, start, step, dtype)
 
 
+def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype) -> Value:
+    """Each half counts from its own end, so both ends are exact."""
+    if not dtype.is_floating_point or not all(isinstance(x, int | float) for x in (start, end, steps)):
+        raise GraphError("it gives integers, or an argument is symbolic")
+    step, place = (end - start) / max(steps - 1, 1), ops.iota(steps, dtype=compute_dtype(dtype))
+    return ops.where(place < max(steps // 2, 1), place * step + start, end - (steps - 1 - place) * step)
+
+
+def _topk(x: Value, k: Any, dim: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
+    width = x.shape[dim] if x.ndim else None
+    if not isinstance(width, int) or width > MAX_TOPK_WIDTH:
+        raise GraphError("its rows are not known to be short")
+    return ops.topk(x, k, dim, largest)
+
+
+def _weight_norm_backward(dy: Value, v: Value, g: Value, norms: Value, dim: int) -> Any:
+    dy, v, g, norms = map(widen, (dy, v, g, norms))
+    dots = reduce_dims("sum", dy * v, [other for other in range(v.ndim) if other != wrap_dim(dim, v.ndim)])
+    g, inverse = ops.reshape(g, dots.shape), ops.reciprocal(ops.reshape(norms, dots.shape))
+    return (dy - v * (dots * inverse * inverse)) * (g * inverse), ops.reshape(dots * inverse, norms.shape)
+
+
 def _variance(function: Rule) -> Rule:
     def rule(x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
         return function(x, dim, correction=1 if correction is None else correction, keepdim=keepdim)
@@ -189,6 +215,7 @@ POINTWISE: dict[Any, Rule] = {
     **_same_name(
         "gelu_backward sigmoid_backward silu_backward softplus_backward tanh_backward", home=activations
     ),
+    **_same_name("digamma erfinv lgamma"),
     **dict.fromkeys([aten.clone, aten.lift_fresh_copy], _identity),
     aten.__lshift__: ops.bitwise_left_shift,
     aten.__rshift__: ops.bitwise_right_shift,
@@ -204,6 +231,7 @@ POINTWISE: dict[Any, Rule] = {
     aten.fmin: lambda x, other: ops.where(ops.isnan(other) | (x <= other), x, other),
     aten.full_like: lambda x, value, dtype: ops.full(x.shape, value, dtype),
     aten.leaky_relu_backward: lambda dy, x, slope, _: activations.leaky_relu_backward(dy, x, slope),
+    aten.linspace.default: _linspace,
     aten.native_dropout_backward: lambda dy, mask, scale: dropout_backward(dy * 1.0, mask, scale),
     aten.ones: lambda shape, dtype: ops.full(shape, 1, dtype),
     aten.ones_like: lambda x, dtype: ops.full(x.shape, 1, dtype),
@@ -217,6 +245,7 @@ POINTWISE: dict[Any, Rule] = {
     aten.zeros: lambda shape, dtype: ops.full(shape, 0, dtype),
     aten.zeros_like: lambda x, dtype: ops.full(x.shape, 0, dtype),
     prims.convert_element_type: convert,
+    prims.iota: lambda length, start, step, dtype, **_: ops.iota(length, start, step, dtype),
     one_hot.SCATTER_PICKS: one_hot.scatter_picks,
 }
 
@@ -229,6 +258,8 @@ OTHERS: dict[Any, Rule] = {
     aten._log_softmax_backward_data: one_hot.log_softmax_backward,
     aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x) if half_to_float else x, dim),
     aten._softmax_backward_data: lambda dy, y, dim, _: ops.softmax_backward(dy, widen(y), dim),
+    aten._weight_norm_interface_backward: _weight_norm_backward,
+    aten.bucketize: ops.bucketize,
     aten.cat: _cat,
     aten.embedding: lambda weight, index, *_: ops.embedding(index, weight),
     aten.gather: _gather,
@@ -243,11 +274,12 @@ OTHERS: dict[Any, Rule] = {
     aten.native_layer_norm_backward: _layer_norm_backward,
     aten.slice_scatter: _slice_scatter,
     aten.std.correction: _variance(ops.std),
+    aten.topk.default: _topk,
     aten.var.correction: _variance(ops.var),
     aten.var_mean.correction: _variance(ops.var_mean),
 }
 
-RULES = VIEWS | POINTWISE | OTHERS | RANDOM
+RULES = VIEWS | POINTWISE | OTHERS | RANDOM | WINDOWS
 
 
 def find_rule(op: Any, table: dict[Any, Rule] = RULES) -> Rule | None:

@@ -1,0 +1,95 @@
+"""Pools and resizes fuse, with their gradients."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import to_device
+from tests.support.tracing import check_compiled, counted, lenient, results_and_gradients, values
+
+COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 5
+
+
+def check_fused(function, *inputs, **options):
+    with counted() as growth:
+        check_compiled(lenient(function, **options), function, list(inputs), largest_term=16)
+    assert not growth.fallbacks
+
+
+def draw_image(draw, rank, least):
+    shape = [2, draw.choice([1, 3, 8]), *(draw.randint(size, size + 6) for size in least)]
+    x = values(*shape, dtype=draw.choice([torch.float32, torch.float32, torch.float64]))
+    x = (x * 2).round() if draw.random() < 0.5 else x  # so that there are ties
+    if rank > 1 and draw.random() < 0.5:
+        x = x.contiguous(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)
+    return x.requires_grad_()
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_random_pools(seed):
+    draw = random.Random(seed)
+    rank, kind = draw.choice([1, 2, 2, 3]), ("max", "avg")[seed % 2]
+    size = [draw.randint(1, 5 if rank < 3 else 3) for _ in range(rank)]
+    settings = {
+        "stride": [draw.randint(1, 3) for _ in size] if draw.random() < 0.7 else None,
+        "padding": [draw.randint(0, each // 2) for each in size],
+        "ceil_mode": draw.random() < 0.4,
+    }
+    if kind == "max":
+        settings["dilation"] = [draw.choice([1, 1, 2]) for _ in size]
+    else:
+        settings["count_include_pad"] = draw.random() < 0.5
+    pool = getattr(F, f"{kind}_pool{rank}d")
+    x = draw_image(draw, rank, [2 * each for each in size])
+    check_fused(lambda x: pool(x, size, **settings), x, dynamic=draw.random() < 0.3)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_random_resizes(seed):
+    draw = random.Random(seed)
+    rank = draw.choice([1, 2, 2])
+    mode = draw.choice(["nearest", "nearest-exact"]) if seed % 2 else ("linear", "bilinear")[rank - 1]
+    factors, x = [draw.choice([1, 2, 2, 3, 4, 8]) for _ in range(rank)], draw_image(draw, rank, [1] * rank)
+    settings = {"scale_factor": [*map(float, factors)]}
+    if draw.random() < 0.5:
+        settings = {"size": [size * factor for size, factor in zip(x.shape[2:], factors, strict=True)]}
+    check_fused(lambda x: F.interpolate(x, mode=mode, **settings), x, dynamic=False)
+
+
+def test_the_gradient_of_a_maximum_goes_where_eagers_does():
+    """To the first of equals, to the last NaN, and never to the padding."""
+    choices = torch.tensor([-math.inf, -math.inf, -math.inf, -math.inf, 0.0, 1.0, math.nan])
+    x = to_device(choices[torch.randint(7, (4, 3, 7, 8))])
+    x[0] = -math.inf
+
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    found = [results_and_gradients(each, [x.requires_grad_()]) for each in (lenient(pool), pool)]
+    torch.testing.assert_close(*found, equal_nan=True)
+
+
+def test_a_pool_fuses_with_the_norm_before_it():
+    def stem(x, w, b):
+        return F.max_pool2d(F.batch_norm(x, None, None, w, b, True).relu(), 3, 2, 1)
+
+    x = values(2, 8, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    check_fused(stem, x, values(8, seed=1, grad=True), values(8, seed=2, grad=True))
+
+
+def test_even_adaptive_windows():
+    check_fused(lambda x: F.adaptive_avg_pool2d(x, (2, 3)), values(2, 3, 12, 15, grad=True), dynamic=False)
+
+
+def test_a_max_pool_that_cannot_fuse_is_still_right(monkeypatch):
+    def pool(x):
+        return F.max_pool2d(x, (3, 2), 2, 1, (2, 1), ceil_mode=True)
+
+    monkeypatch.setenv("MINIFUSER_EMULATE", "0")
+    with counted() as growth:
+        check_compiled(lenient(pool), pool, [torch.randn(2, 3, 9, 8, requires_grad=True)])
+    assert growth.fallbacks == 2

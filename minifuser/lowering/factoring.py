@@ -4,8 +4,8 @@ With c and m constant along the row:
 
     sum(a + c * (v - m)) = sum(a) + c * sum(v - m)
 
-Autograd gives that form to every norm that is spelled out. The terms must be centred, and c must come from sums.
-Other terms, such as those scaled by their maximum, might overflow where their multiples do not.
+Autograd gives that form to every norm that is spelled out. The terms must be centred, and c must come from
+sums. Other terms, such as those scaled by their maximum, might overflow where their multiples do not.
 """
 
 from dataclasses import replace

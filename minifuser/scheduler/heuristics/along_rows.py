@@ -9,6 +9,7 @@ from minifuser.scheduler.heuristics.rereading import lagging, rereading
 from minifuser.scheduler.heuristics.sizing import (
     BUSY_THREADS,
     LARGE_BLOCK,
+    LOADED_BYTES,
     MEDIUM_BLOCK,
     SMALL_BLOCK,
     SQUARE_ELEMENTS,
@@ -63,7 +64,8 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     count = base.vectors_in(problem.width)
     fills_device = problem.rows * count >= device.sms * device.threads_per_sm
     items = clamp(items_in_flight(traits, base) // 2, 1, POINTWISE_ITEMS) if fills_device else 1
-    if fills_device and traits.costly >= HEAVY_OPS and vector_bytes(traits, base) == VECTOR_BYTES:
+    is_heavy = traits.costly >= HEAVY_OPS and HEAVY_ITEMS * item_bytes(traits.streamed, base) <= LOADED_BYTES
+    if fills_device and is_heavy and vector_bytes(traits, base) == VECTOR_BYTES:
         items, threads, base = max(items, HEAVY_ITEMS), SMALL_BLOCK, base._replace(blocks_per_sm=1)
     fewest = max(4, SECTOR_BYTES // vector_bytes(traits, base))
     lanes = threads if problem.rows == 1 else clamp(floor_power(count // (4 * items)), fewest, threads)

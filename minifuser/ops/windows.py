@@ -6,6 +6,7 @@ fixed shifts, so it needs no atomics.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeAlias
@@ -20,7 +21,7 @@ from minifuser.ir.value import Operand, Value
 from minifuser.ops.checks import floating, widen
 from minifuser.ops.creation import positions
 from minifuser.ops.joins import pad
-from minifuser.ops.pointwise import add, clamp, isnan, logical_and, maximum, mul, where
+from minifuser.ops.pointwise import add, clamp, isnan, logical_and, logical_or, maximum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
 
 MAX_TAPS = 32  # of a window; the code for each is written out
@@ -103,6 +104,10 @@ def counter(length: Size, dim: int) -> Value:
     return positions(length, 0, -dim).to(torch.int32)
 
 
+def _undilated(offset: Value, window: Window) -> Value:
+    return offset // window.dilation if window.dilation > 1 else offset
+
+
 def _starts(window: Window, length: Size) -> Value:
     return counter(window.places(length), window.dim) * window.stride - window.padding
 
@@ -118,7 +123,7 @@ def max_pool(op: str, x: Value, windows: Sequence[Window]) -> tuple[Value, Value
         # Padding never wins, not even over -inf.
         first: Operand = 0
         if window.padding:
-            first = clamp(window.dilation - 1 - _starts(window, x.shape[window.dim]), 0) // window.dilation
+            first = _undilated(window.dilation - 1 - _starts(window, x.shape[window.dim]), window)
         top, tap = values[0], add(earlier[0], 0)
         for n in range(1, window.size):
             wins = (values[n] > top) | isnan(values[n])
@@ -157,7 +162,7 @@ def _divisor(windows: Sequence[Window], shape: Shape, with_padding: bool, overri
 
     if override == 0:
         raise GraphError("divisor_override: expected a number other than 0")
-    return override or reduce(mul, map(elements, windows))
+    return override or reduce(operator.mul, map(elements, windows))
 
 
 def avg_pool(op: str, x: Value, windows: Sequence[Window], with_padding: bool, override: int | None) -> Value:
@@ -183,8 +188,10 @@ def avg_pool_backward(
 ) -> Value:
     if not _tiles(windows) and math.prod(each.size for each in windows) > MAX_TAPS:
         raise GraphError(f"a window has more than {MAX_TAPS} elements")
-    share = widen(dy) / _divisor(windows, shape, with_padding, override)
-    return convert(_gathered(lambda shifted, _: shifted(share), shape, windows), dy.dtype)
+    divisor = _divisor(windows, shape, with_padding, override)
+    early, late = (divisor, 1) if isinstance(divisor, Value) else (1, divisor)
+    share = widen(dy) / early
+    return convert(_gathered(lambda shifted, _: shifted(share), shape, windows) / late, dy.dtype)
 
 
 def _shifts(window: Window) -> Iterator[tuple[int, Value, Value | None]]:
@@ -197,9 +204,9 @@ def _shifts(window: Window) -> Iterator[tuple[int, Value, Value | None]]:
         covered = [r for r in range(window.stride) if r - start in range(0, window.span, window.dilation)]
         offset, is_tap = phase - start, None
         if len(covered) < window.stride:
-            is_tap = (offset >= 0) & (offset < window.span) & (offset % window.dilation == 0)
+            is_tap = reduce(logical_or, (phase == each for each in covered)) if covered else None
         if covered:
-            yield shift, offset // window.dilation if window.dilation > 1 else offset, is_tap
+            yield shift, _undilated(offset, window), is_tap
 
 
 def _gathered(

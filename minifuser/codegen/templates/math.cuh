@@ -123,7 +123,7 @@ template <class T> T digamma(T x) {
   if (x == 0) return -1 / x;
   T result = 0;
   if (x < 0) {
-    const double fraction = x - rint(double(x));
+    const double fraction = x - trunc(double(x));
     result = fraction == 0 ? bit_cast<float>(0x7fc00000) : -3.141592653589793 / tan(3.141592653589793 * fraction);
     x = 1 - x;
   }

@@ -16,6 +16,7 @@ DRAWS = {
     "dropout": lambda x: functional.dropout(torch.ones_like(x)),
     "exponential": lambda x: torch.empty_like(x).exponential_(),
     "randint_like": lambda x: torch.randint_like(x, 100),
+    "poisson": lambda x: torch.poisson(torch.full_like(x, 50)),
 }
 draws = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 
@@ -80,7 +81,7 @@ def test_a_draw_for_the_backward_pass_alone_keeps_its_place():
     assert 0.4 < gradient[results[1] == 0].mean() < 0.6
 
 
-@pytest.mark.parametrize(("name", "fallbacks"), [("randn_like", 0), ("randint_like", 2)])
+@pytest.mark.parametrize(("name", "fallbacks"), [("randn_like", 0), ("randint_like", 0), ("poisson", 2)])
 def test_a_checkpoint_inside_gives_the_gradient_its_draw(name, fallbacks):
     compiled = lenient(lambda x: checkpoint(lambda x: x * DRAWS[name](x), x, use_reentrant=False))
     x = ones()

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from minifuser.tracing.aten.edits import erase_unused, insert
 from minifuser.tracing.aten.fallbacks import can_fuse, uses_gpu
-from minifuser.tracing.aten.nodes import SEED, aten, dim_order, has_known_layout, is_draw, results
+from minifuser.tracing.aten.nodes import SEED, aten, dim_order, is_draw, is_strided, results
 from minifuser.tracing.aten.random_rules import SEEDED, WORDS_A_SEED
 
 
@@ -20,7 +20,7 @@ def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
     for node in graph.nodes:
         is_skipped = skip_backward and node.meta.get("partitioner_tag") == "is_backward"
         takes_a_seed = node.target in SEEDED and node.kwargs.get("generator") is None
-        if takes_a_seed and not (is_skipped or SEED in node.meta) and has_known_layout(results(node)[0]):
+        if takes_a_seed and not (is_skipped or SEED in node.meta) and is_strided(results(node)[0]):
             by_device.setdefault(results(node)[0].device, []).append(node)
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for device, draws in by_device.items():

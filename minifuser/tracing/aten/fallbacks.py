@@ -29,6 +29,7 @@ _BY_DESIGN = {
     "scatters": r"\.((as_strided_)?scatter|(_unsafe)?_?index_(add|copy|fill|put|reduce)|put_?$)"
     r"|\.embedding_dense_backward",
     "foreach ops": r"\._foreach_|\._fused_(adam|sgd|adagrad)",
+    "branches, loops and nested regions": r"^(cond|while_loop\w*|invoke_subgraph)$",
     "collectives": r"c10d|_dtensor",
     "random ops that a checkpoint replays": r"rng_state$",
 }
@@ -124,6 +125,8 @@ def _refuse(node: Node, on_cpu: bool) -> str | None:
             return reason
         if tensor.device != device and not is_scalar:
             return f"it copies from {tensor.device} to {device}"
+    if node.meta.get("unbacked_bindings"):
+        return "the size of its result depends on data"
     if node.target is aten.copy_.default:
         if node.users:
             return "its result is read"
@@ -143,10 +146,8 @@ def _refuse_tensor(tensor: torch.Tensor, on_cpu: bool) -> str | None:
         return "its tensors are on the CPU: move them to a GPU, or use mf.emulate()"
     if not (tensor.is_cuda or tensor.is_cpu):
         return f"its tensors are on {tensor.device}"
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not nodes.is_strided(tensor):
         return "a tensor is sparse or nested"
     if tensor.dtype not in dtypes.SUPPORTED:
         return f"minifuser has no {tensor.dtype}"
-    if not nodes.has_known_layout(tensor):
-        return "a size depends on data"
     return None

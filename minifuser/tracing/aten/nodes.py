@@ -21,6 +21,7 @@ _UNDECLARED_VIEWS = (
 )
 _BUILTIN_NAMESPACES = ("aten", "prims", "minifuser")
 
+TYPICAL_SIZE = 1024
 LAUNCH_BYTES = 8 << 20  # a further launch takes the device about as long as moving these
 
 # Keys of a node's `meta`.
@@ -138,6 +139,15 @@ def example(number: Any) -> Any:
     return number if isinstance(number, int | float) else number.node.hint
 
 
+def typical(size: int | torch.SymInt) -> int:
+    """As `example`, with a stand-in for what depends on data. It may steer speed, but no result."""
+    if (known := example(size)) is not None:
+        return int(known)
+    assert isinstance(size, torch.SymInt)
+    expr, hints = size.node.expr, size.node.shape_env.backed_var_to_val
+    return int(expr.xreplace({symbol: hints.get(symbol, TYPICAL_SIZE) for symbol in expr.free_symbols}))
+
+
 def static(size: int | torch.SymInt) -> int | None:
     if isinstance(size, int):
         return size
@@ -145,7 +155,7 @@ def static(size: int | torch.SymInt) -> int | None:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> int:
-    return int(math.prod(example(size) or 0 for size in tensor.shape)) * tensor.itemsize
+    return int(math.prod(map(typical, tensor.shape))) * tensor.itemsize
 
 
 def byte_count(node: Node) -> int:
@@ -154,7 +164,7 @@ def byte_count(node: Node) -> int:
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """Outermost first. A dim of size 1 has the stride of the dim that is just outside it."""
-    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
+    sizes, strides = list(map(typical, tensor.shape)), list(map(typical, tensor.stride()))
     return sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], sizes[dim] <= 1))
 
 
@@ -187,10 +197,8 @@ def misplaced_dims(tensor: torch.Tensor) -> list[int]:
     return found
 
 
-def has_known_layout(tensor: torch.Tensor) -> bool:
-    """Whether it is strided, with no size that depends on data."""
-    is_strided = tensor.layout == torch.strided and not tensor.is_nested
-    return is_strided and all(example(size) is not None for size in (*tensor.shape, *tensor.stride()))
+def is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

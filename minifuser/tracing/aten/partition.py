@@ -106,7 +106,7 @@ def _check_indices_once(graph: Graph) -> None:
 
 def _copy_updated_inputs(graph: Graph) -> None:
     """The partitioner takes every input to be still there in the backward pass."""
-    results = graph.output_node().meta["desc"]
+    results = graph.output_node().meta.get("desc", ())  # a nested region has none, and updates no input
     updated_later = {each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)}
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="placeholder"):

@@ -1,5 +1,6 @@
 """An ATen graph to one flat Python function, which calls fusions and PyTorch in turn."""
 
+import copy
 import math
 import operator
 import threading
@@ -50,6 +51,7 @@ _BINDINGS: dict[Any, Any] = {
     aten.unsqueeze.default: torch.unsqueeze,
     aten.view.default: torch.Tensor.view,
 }
+_CALLING_BODIES = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 _executors: dict[tuple[str, Options], Executor] = {}
@@ -75,6 +77,7 @@ class Call:
 class Plan:
     steps: list[Node | Call]
     fallbacks: list[Fallback]
+    bodies: dict[str, tuple[GraphModule, "Plan"]]  # of branches, loops and nested regions, by attribute
 
     @property
     def calls(self) -> list[Call]:
@@ -105,7 +108,18 @@ def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Seq
         placeholders = module.graph.find_nodes(op="placeholder")
         reuse = find_reuse(module.graph, steps, {placeholders[position] for position in donated})
         prepared = [_prepare_with_reuse(x, reuse, options) if isinstance(x, Region) else x for x in steps]
-        return Plan(prepared, list(fallbacks.values()))
+        bodies = {name: (body, plan_graph(body, on_cpu, options)) for name, body in _bodies(module).items()}
+        return Plan(prepared, list(fallbacks.values()), bodies)
+
+
+def _bodies(module: GraphModule) -> dict[str, GraphModule]:
+    """Copies, since planning edits a graph, and other graphs may share these."""
+    found = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        body = getattr(module, str(node.target), None)
+        if isinstance(body, GraphModule) and all(nodes.op_name(x) in _CALLING_BODIES for x in node.users):
+            found[str(node.target)] = GraphModule(body, copy.deepcopy(body.graph))
+    return found
 
 
 def _compute_sizes_from_inputs(graph: Graph) -> None:
@@ -189,23 +203,35 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
                 if not nodes.same_elements(traced(node), traced(target)):
                     names[node] = graph.call_method("view", (names[node], [*map(static, traced(node).shape)]))
         elif step.op != "placeholder":
-            copy = names[step] = graph.node_copy(step, names.__getitem__)
-            copy.type = None
+            kept = names[step] = graph.node_copy(step, names.__getitem__)
+            kept.type = None
             is_returned = any(user.op == "output" for user in step.users)  # autograd tells the views apart
             if not is_returned and (binding := _BINDINGS.get(step.target)):
                 is_method = binding is getattr(torch.Tensor, binding.__name__)
-                copy.op, copy.target = ("call_method", binding.__name__) if is_method else (copy.op, binding)
+                kept.op, kept.target = ("call_method", binding.__name__) if is_method else (kept.op, binding)
     for node in graph.nodes:
         node.meta = {}
     with _disable_current_modes():
         compile_ahead((call.executor, call.signature) for call in plan.calls if call.signature)
-    forward = GraphModule(module, graph).forward
+    generated = GraphModule(module, graph)
+    for name, body in plan.bodies.items():
+        setattr(generated, name, _Body(generate(*body)))
+    forward = generated.forward
 
     def run(arguments: list[Any]) -> Any:
         return forward(arguments)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+class _Body(torch.nn.Module):
+    def __init__(self, run: Callable[[list[Any]], Any]) -> None:
+        super().__init__()
+        self.run = run
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.run(list(arguments))
 
 
 def _runner(call: Call) -> Callable[[list[Any]], list[torch.Tensor]]:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.scheduler.traffic import MAX_COSTLY, Recipe
-from minifuser.tracing.aten.nodes import byte_count, example, is_view, op_name, results
+from minifuser.tracing.aten.nodes import byte_count, is_view, op_name, results, typical
 from minifuser.tracing.aten.rules import POINTWISE, find_rule
 
 _COSTLY = {name for name, row in ELEMENTWISE.items() if row.costly} | {"addcdiv", "gelu", "silu", "softplus"}
@@ -55,4 +55,4 @@ def _cost(step: Node, value: Node) -> int:
 
 
 def _elements(node: Node) -> int:
-    return sum(example(x.numel()) for x in results(node))
+    return sum(typical(x.numel()) for x in results(node))

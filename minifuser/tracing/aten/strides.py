@@ -11,9 +11,9 @@ from torch.fx.node import map_arg
 from minifuser.tracing.aten.edits import insert
 from minifuser.tracing.aten.nodes import (
     aten,
-    has_known_layout,
     is_builtin,
     is_dense,
+    is_strided,
     is_view,
     op_name,
     results,
@@ -66,7 +66,7 @@ def visible_gaps(graph: Graph) -> set[Node]:
         elif not is_builtin(node):
             passes_on = True
         else:
-            tensors = list(filter(has_known_layout, results(node)))
+            tensors = list(filter(is_strided, results(node)))
             has_gaps = not all(map(is_dense, tensors))
             has_offset = any(static(x.storage_offset()) != 0 for x in tensors)
             passes_on = (has_gaps and node in visible) or (sees_offsets and (has_gaps or has_offset))

@@ -22,6 +22,7 @@ from minifuser.tracing.aten.nodes import (
     same_elements,
     static,
     traced,
+    typical,
 )
 from minifuser.tracing.aten.rules import find_rule
 
@@ -82,7 +83,7 @@ def describe_traced(fake: Any) -> tuple[Any, ...]:
     """Its entry in the signature of a call like the traced one."""
     if not isinstance(fake, torch.Tensor):
         return type(example(fake)), example(fake)
-    shape, strides = torch.Size(map(example, fake.shape)), tuple(map(example, fake.stride()))
+    shape, strides = torch.Size(map(typical, fake.shape)), tuple(map(typical, fake.stride()))
     misalignment = (example(fake.storage_offset()) or 0) * fake.itemsize % VECTOR_BYTES
     return TensorEntry(shape, strides, misalignment, fake.dtype, fake.device, False, torch.Tensor, False)
 

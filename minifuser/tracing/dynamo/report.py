@@ -90,8 +90,11 @@ def explain(function_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any
 
     def record(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
         plan = plan_graph(graph, on_cpu=True, options=replace(default.options, strict=False))
-        groups = [FusedGroup(nodes.computing_ops(call.region.nodes), call) for call in plan.calls]
-        graphs.append(GraphReport(kind, tuple(groups), tuple(plan.fallbacks)))
+        plans = [plan]
+        for each in plans:
+            plans += (inner for _, inner in each.bodies.values())
+        groups = [FusedGroup(nodes.computing_ops(x.region.nodes), x) for each in plans for x in each.calls]
+        graphs.append(GraphReport(kind, tuple(groups), tuple(x for each in plans for x in each.fallbacks)))
 
         def run(arguments: list[Any]) -> Any:
             return graph(*arguments)

@@ -32,11 +32,13 @@ class Part:
         """`body` for each item `i` that lies inside the row, with its column. `live` are the row's
         conditions."""
         s, inside = draft.schedule, f"col < {self.end}"
-        if isinstance(self.hold, Held) and s.blocks != Grid():
-            column, step = "((i * CLUSTER + rank) * LANES + lane) * VECTOR", s.mover.item_step()
-            inside = (
-                f"(i < ITEMS - {step} || {inside})" if s.items > step else inside
-            )  # it just covers the row
+        if draft.body.scans and s.across_rows:  # a thread scans neighbouring columns by itself
+            step = "" if isinstance(self.hold, Held) else "step * LANES + "
+            column = f"(({step}lane) * ITEMS + i) * VECTOR"
+        elif isinstance(self.hold, Held) and s.blocks != Grid():
+            column, last = "((i * CLUSTER + rank) * LANES + lane) * VECTOR", s.mover.item_step()
+            if s.items > last:  # it just covers the row
+                inside = f"(i < ITEMS - {last} || {inside})"
         else:
             column = "(((step * blocks + rank) * ITEMS + i) * LANES + lane) * VECTOR"
         position = Let("const index_t", "col", f"{column} + {self.start}".removesuffix(" + 0"))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from minifuser.codegen.accesses import Transfer, transfers
 from minifuser.codegen.draft import Draft, Part
 from minifuser.codegen.parameters import C_TYPES
-from minifuser.codegen.tree import Array, Assign, Block, Call, Let, Statement, block, unrolled
-from minifuser.codegen.work import EachItem, Load, Store
+from minifuser.codegen.tree import Array, Assign, Barrier, Block, Call, Let, Statement, block, unrolled
+from minifuser.codegen.work import EachItem, EachStep, Load, Store
 from minifuser.lowering.body import Scalar
+from minifuser.lowering.laps import split_phases
 
 
 def define(draft: Draft, scalar: Scalar, expression: str) -> Let:
@@ -71,31 +72,66 @@ def row_stores(draft: Draft) -> Block:
 
 
 def lap_work(draft: Draft, part: Part, number: int) -> Block:
-    lap, loops, names = part.laps[number], draft.loops(part), draft.names
-    j = "j" if part.vector > 1 else "0"
+    lap = part.laps[number]
     carried_in = {x for earlier in part.laps[:number] for x in earlier.carried}
-    loads = [x for x in lap.values if is_packable(draft, x) and x not in carried_in]
+    extents = f"[{part.items}][ROW_VECTOR][{part.vector}]"
+    before = block(Array(draft.code.type_of(x), _kept(draft, part, x), extents) for x in lap.carried)
+    step: Block = ()
+    reverse = None
+    for values, scans in split_phases(lap, carried_in):
+        states = {
+            scan: (f"{scan.detail}<{C_TYPES[scan.dtype]}>", f"{draft.names[scan]}_{number}") for scan in scans
+        }
+        for state, name in states.values():
+            before += accumulators(state, f"{name}_carry", "[ROW_VECTOR]")
+            step += accumulators(state, name, "[ROW_VECTOR][ITEMS * VECTOR]")
+        step += (EachItem(part, _item(draft, part, number, values, scans or lap.sinks, carried_in)),)
+        for scan, (_, name) in states.items():
+            reverse = scan.reverse
+            step += (Barrier(f"team_scan<{str(reverse).lower()}>({name}, {name}_carry, team, lane, turn)"),)
+    return block(before, EachStep(part, step, reverse))
 
-    def kept(scalar: Scalar) -> str:
-        return f"{part.prefix}kept_{names[scalar]}"
+
+def accumulators(state: str, name: str, extents: str) -> Block:
+    return Array(state, name, extents), Call(f"reset({name})")
+
+
+def _kept(draft: Draft, part: Part, scalar: Scalar) -> str:
+    return f"{part.prefix}kept_{draft.names[scalar]}"
+
+
+def _item(
+    draft: Draft, part: Part, number: int, values: list[Scalar], sinks: list[Scalar], carried_in: set[Scalar]
+) -> Block:
+    loops, names, j = draft.loops(part), draft.names, "j" if part.vector > 1 else "0"
+    loads = [x for x in values if is_packable(draft, x) and x not in carried_in]
+
+    def running(scan: Scalar) -> str:
+        return f"{names[scan]}_{number}[{draft.k}][i * VECTOR + {j}]"
 
     element: list[Statement] = []
-    for value in lap.values:
+    for value in values:
+        kept = f"{_kept(draft, part, value)}[i][{draft.k}][{j}]"
         if value in carried_in:
-            expression = f"{kept(value)}[i][{draft.k}][{j}]"
+            expression = kept
+        elif value.op == "field":
+            expression = f"{running(value.operands[0])}.{value.detail}"
         elif is_packable(draft, value):
             expression = _element(Transfer(draft, part, value), loops)
         else:
             expression = draft.code.compute(value, loops, [])
         element.append(define(draft, value, expression))
-        if value in lap.carried:
-            element.append(Assign(f"{kept(value)}[i][{draft.k}][{j}]", names[value]))
-    declare, collect, write = _storing(draft, part, [x for x in lap.sinks if x.op == "store"], loops)
+        if value in part.laps[number].carried:
+            element.append(Assign(kept, names[value]))
+    declare, collect, write = _storing(draft, part, [x for x in sinks if x.op == "store"], loops)
     element += collect
     before: list[Statement] = []
     after: list[Statement] = []
-    for sink in (x for x in lap.sinks if x.op == "reduce"):
+    for sink in (x for x in sinks if x.op != "store"):
         name, terms = names[sink], [draft.code.value(x, loops) for x in sink.operands]
+        if sink.op == "scan":
+            element.append(Call(f"add_one({running(sink)}, {terms[0]})"))
+            continue
         if sink in draft.body.trailing:
             element.append(Call(f"{part.prefix}column_sums[i][{j}].{name}.merge({{{', '.join(terms)}}})"))
             continue
@@ -108,8 +144,6 @@ def lap_work(draft: Draft, part: Part, number: int) -> Block:
             Call(f"add_some({total}, {given}, real)" if draft.body.padding else f"{total}.add({given})")
         )
     row = block(before, unrolled("j", part.vector, block(element)), after)
-    item = block(
+    return block(
         (Load(part, x) for x in loads), declare, unrolled("k", draft.schedule.row_vector, row), write
     )
-    extents = f"[{part.items}][ROW_VECTOR][{part.vector}]"
-    return block((Array(draft.code.type_of(x), kept(x), extents) for x in lap.carried), EachItem(part, item))

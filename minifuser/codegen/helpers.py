@@ -39,6 +39,7 @@ _PORTABLE = _read(
     "math.cuh",
     "accumulators.cuh",
     "team.cuh",
+    "scans.cuh",
     "bundles.cuh",
     "letters.cuh",
     "columns.cuh",

@@ -69,6 +69,8 @@ def _state(draft: Draft, name: str, reductions: list[Scalar]) -> State:
 
 
 def kind_of(traits: Traits) -> str:
+    if traits.scan_bytes:
+        return "scan"
     if traits.column_state_bytes:
         return "inner_outer"
     if traits.exchanges:
@@ -79,6 +81,6 @@ def kind_of(traits: Traits) -> str:
 def _main_ops(body: Body) -> list[str]:
     """For the kernel's name: its reductions, then its costly ops, or else its cheap ones."""
     ops = sorted({x.op for x in body.scalars if x.op in ELEMENTWISE})
-    main = sorted({x.combiner.label for x in body.having("reduce")})
+    main = sorted({x.combiner.label for x in body.having("reduce", "scan")})
     main += ["random"] * bool(body.having("random")) + [op for op in ops if ELEMENTWISE[op].costly]
     return (main or ops or ["copy"])[:_OPS_IN_NAME]

@@ -26,6 +26,15 @@ class RunLap(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class EachStep(Statement):
+    """The work on a part's items. If they do not hold the row, it runs for each step along it."""
+
+    part: Part
+    body: Block
+    reverse: bool | None = None  # the way that its scans run; with none, any order will do
+
+
+@dataclass(frozen=True, eq=False)
 class Exchange(Statement):
     """Of the totals of the lap of this number, among all the threads of each team."""
 

@@ -52,6 +52,9 @@ class Reduction(NamedTuple):
         return int(min(max(self.of_nothing, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
 
 
+# The combiner of each scan, under the name of torch's function.
+SCANS = Table("SCANS", cumsum="Sum", cumprod="Product", cummax="Max", cummin="Min", logcumsumexp="ExpSum")
+
 REDUCTIONS = Table(
     "REDUCTIONS",
     sum=Reduction("Sum", 0.0),

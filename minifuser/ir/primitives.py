@@ -10,7 +10,7 @@ import torch
 
 from minifuser.errors import GraphError
 from minifuser.ir import dtypes, sizes
-from minifuser.ir.combiners import REDUCTIONS
+from minifuser.ir.combiners import REDUCTIONS, SCANS
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Value, as_number, cast, constant, convert, elementwise, iota, size_value
 from minifuser.ir.views import as_size as as_size
@@ -33,6 +33,7 @@ __all__ = [
     "reduce",
     "require",
     "reshape",
+    "scan",
     "seeded_random",
     "size_value",
     "take_slice",
@@ -76,6 +77,15 @@ def reduce(x: Value, function: str, dims: tuple[int, ...]) -> Value:
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     dtype = torch.int64 if REDUCTIONS[function].gives_index else x.dtype
     return Value("reduce", (x,), shape, dtype, {"function": function, "dims": tuple(dims)})
+
+
+def scan(x: Value, function: str, dim: int) -> Value:
+    """Each element becomes the total of itself and those before it."""
+    if function not in SCANS or dim not in range(x.ndim):
+        raise GraphError(f"{function}: expected a dim below {x.ndim}, got {dim}")
+    if x.dtype in dtypes.NARROW_FLOATS or x.dtype == torch.bool:
+        raise GraphError(f"{function}: convert {x.dtype} to the type that it accumulates in")
+    return Value("scan", (x,), x.shape, x.dtype, {"function": function, "dim": dim})
 
 
 def cat(*pieces: Value, dim: int) -> Value:

@@ -60,6 +60,11 @@ def _reduce(x: torch.Tensor, function: str, dims: tuple[int, ...]) -> torch.Tens
     return result.to(dtype)
 
 
+def _scan(x: torch.Tensor, function: str, dim: int) -> torch.Tensor:
+    result: torch.Tensor | tuple[torch.Tensor, ...] = getattr(torch, function)(x, dim)
+    return result[0] if isinstance(result, tuple) else result.to(x.dtype)
+
+
 def _require(x: torch.Tensor, left: int, relation: str, right: int, message: str) -> torch.Tensor:
     if not views.holds(left, relation, right):
         raise InputError(views.unmet(message, left, relation, right))
@@ -78,6 +83,7 @@ MEANINGS: Table[Callable[..., torch.Tensor]] = Table(
     convert=lambda x, dtype: x.to(torch.float64 if dtype.is_floating_point else dtype),
     elementwise=lambda *operands, function: ELEMENTWISE[function].reference(*operands),
     reduce=_reduce,
+    scan=_scan,
     expand=lambda x, shape: x.expand(shape),
     permute=lambda x, dims: x.permute(dims),
     reshape=lambda x, shape: x.reshape(shape),

@@ -107,7 +107,7 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
 
 def merge_axes(body: Body, _facts: Facts) -> Body:
     """Two axes of a level become one if every index steps through them as through one."""
-    exprs = {expr for x in body.scalars if x.op != "reduce" for expr in (x.index, *x.mask) if expr != 0}
+    exprs = {expr for x in body.scalars if not x.over for expr in (x.index, *x.mask) if expr != 0}
     forms = [indexing.linear_form(expr) for expr in exprs]
     pinned = {v for expr in exprs for v in indexing.variables(expr) if indexing.inside_quotient(v, expr)}
     substitutions: dict[Atom, Size] = {}
@@ -221,6 +221,6 @@ def _needs_wide_index(body: Body, facts: Facts) -> bool:
         return total
 
     reaches = [sizes.product(body.extents)]
-    for expr in dict.fromkeys(expr for x in body.scalars if x.op != "reduce" for expr in (x.index, *x.mask)):
+    for expr in dict.fromkeys(expr for x in body.scalars if not x.over for expr in (x.index, *x.mask)):
         reaches.append(reach(expr))
     return not all(facts.less(bound, INDEX_LIMIT) for bound in dict.fromkeys(reaches))

@@ -33,7 +33,8 @@ class Scalar:
     | convert | | a value of another dtype |
     | narrow | a half dtype | a float32 |
     | reduce | a row of `COMBINERS` | its terms; the result is read through a field |
-    | field | its name | a reduce |
+    | scan | a row of `COMBINERS` | its term; the running total is read through a field |
+    | field | its name | a reduce or a scan |
     | a row of `ELEMENTWISE` | a cheaper form: "coarse"; for a div also "shared" or "count" | its operands |
     """
 
@@ -43,13 +44,15 @@ class Scalar:
     detail: Hashable = None
     index: Size = 0
     mask: Mask = ()
-    over: frozenset[Axis] = frozenset()  # what a reduce reduces
+    over: frozenset[Axis] = frozenset()  # what a reduce or a scan runs over
+    reverse: bool = False  # of a scan
     axes: frozenset[Axis] = field(init=False)
 
     def __post_init__(self) -> None:
-        # A reduce lists the axes that it keeps in `index`, as its terms may not vary along all of them.
+        # A reduce or a scan lists the axes that it keeps in `index`, as its terms may not vary along all.
         own = {axis for axis in variables(self.index, *self.mask) if isinstance(axis, Axis)}
-        object.__setattr__(self, "axes", frozenset(own.union(*(x.axes for x in self.operands))) - self.over)
+        axes = frozenset(own.union(*(x.axes for x in self.operands)))
+        object.__setattr__(self, "axes", axes if self.op == "scan" else axes - self.over)
 
     @property
     def buffer(self) -> Buffer:
@@ -170,6 +173,11 @@ class Body:
     @cached_property
     def totals(self) -> list[Scalar]:
         return [scalar for scalar in self.having("reduce") if scalar.over <= {*self.folded, *self.columns}]
+
+    @cached_property
+    def scans(self) -> list[Scalar]:
+        """They all run along the columns, the same way."""
+        return self.having("scan")
 
     @cached_property
     def trailing(self) -> list[Scalar]:

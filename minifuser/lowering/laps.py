@@ -1,5 +1,6 @@
 """Splits the work on a row into laps over its columns, with row reductions completing in between."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from minifuser.ir.elementwise import ELEMENTWISE
@@ -19,6 +20,31 @@ class Lap:
 def is_costly(value: Scalar) -> bool:
     has_reciprocal = value.op == "div" and value.detail and value.operands[1].axes < value.axes
     return value.op in ELEMENTWISE and ELEMENTWISE[value.op].costly and not has_reciprocal
+
+
+def split_phases(lap: Lap, is_known: Container[Scalar]) -> list[tuple[list[Scalar], list[Scalar]]]:
+    """The values that each phase of a lap computes, and the scans that it ends in. The last has the sinks."""
+    depths: dict[Scalar, int] = {}
+    for x in lap.values:
+        depths[x] = (x.op == "scan") + max(
+            (depths.get(y, 0) for y in x.operands if x not in is_known), default=0
+        )
+    if not any(depths.values()):
+        return [(lap.values, [])]
+    ends = [
+        [x for x in lap.values if x.op == "scan" and depths[x] == n + 1] for n in range(max(depths.values()))
+    ]
+    phases = []
+    for sinks in (*ends, lap.sinks):
+        terms = [operand for sink in sinks for operand in sink.operands]
+        needed = set(topological(terms, lambda x: x.op == "scan" or x in is_known or x not in depths))
+        phases.append(
+            (
+                [x for x in lap.values if x in needed and x.op != "scan"],
+                sinks if sinks is not lap.sinks else [],
+            )
+        )
+    return phases
 
 
 def split_laps(body: Body, carry: bool, carry_loads: bool = False) -> list[Lap]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from minifuser.ir import dtypes, sizes
-from minifuser.ir.combiners import COMBINERS, REDUCTIONS
+from minifuser.ir.combiners import COMBINERS, REDUCTIONS, SCANS
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import Node, topological
 from minifuser.ir.primitives import with_size
@@ -46,7 +46,7 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
         return node in sources
 
     nodes = topological(targets, is_leaf)
-    reductions = [node for node in nodes if node.op == "reduce" and not is_leaf(node)]
+    reductions = [node for node in nodes if node.op in ("reduce", "scan") and not is_leaf(node)]
     buffers = len(targets) + sum(is_leaf(node) or node.op == "input" for node in nodes)
     if len(nodes) > MAX_VALUES or buffers > MAX_BUFFERS or len(reductions) > MAX_REDUCTIONS:
         raise Refusal("the kernel would be too large")
@@ -74,6 +74,8 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
 def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
     """Decides which reductions are the totals. Where there is a choice, the contiguous ones."""
     reductions = [scalar for scalar in topological(stores) if scalar.op == "reduce"]
+    if scans := [scalar for scalar in topological(stores) if scalar.op == "scan"]:
+        return _along_scans(axes, stores, scans, reductions)
     choices = sorted(
         dict.fromkeys(scalar.over for scalar in reductions), key=lambda over: axes[-1] not in over
     )
@@ -102,6 +104,19 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
     if (nested := nest_totals(axes, stores)) is None:
         raise Refusal(reason)
     return nested
+
+
+def _along_scans(
+    axes: Sequence[Axis], stores: tuple[Scalar, ...], scans: list[Scalar], reductions: list[Scalar]
+) -> Body:
+    columns = scans[0].over
+    if len(columns) > 1 or any(
+        x.over != columns or len(x.axes | x.over) < len(axes) for x in scans + reductions
+    ):
+        raise Refusal("it runs along other axes than the kernel's scan")
+    if len({scan.reverse for scan in scans}) > 1:
+        raise Refusal("it scans the other way")
+    return Body.over((axis for axis in axes if axis not in columns), columns, stores=stores)
 
 
 class _Walk:
@@ -237,6 +252,19 @@ class _Walk:
         reduction = self._scalar("reduce", source.dtype, terms, combiner, row, over=over)
         return self._scalar("field", node.dtype, [reduction], COMBINERS[combiner].fields[0])
 
+    def _scan(self, node: Node, index: Index, _: Mask) -> Steps:
+        source, combiner = node.operands[0], SCANS[node.label]
+        if index != self._placed_index(source):
+            raise Refusal("it needs the result of a scan from another place")
+        term = yield source, index, ()
+        over = frozenset(self.placement.digits(source, node.attrs["dim"]))
+        place = indexing.flatten(index, source.shape)
+        state = Scalar("scan", node.dtype, (term,), combiner, place, over=over, reverse=node.attrs["reverse"])
+        fields = [self._scalar("field", node.dtype, [state], name) for name in COMBINERS[combiner].fields]
+        if len(fields) == 1:
+            return fields[0]
+        return self._scalar("add", node.dtype, [fields[0], self._scalar("log", node.dtype, fields[1:])])
+
     def _mean(self, x: Node, count: Size, terms: list[Scalar], row: Size, over: frozenset[Axis]) -> Scalar:
         """Equal terms must give their value. Few enough half values add up exactly; others are compared."""
 
@@ -314,6 +342,7 @@ LOWERINGS: Table[Callable[[_Walk, Node, Index, Mask], Scalar | Steps]] = Table(
     random=_Walk._random,
     elementwise=_Walk._elementwise,
     reduce=_Walk._reduce,
+    scan=_Walk._scan,
     permute=_Walk._permute,
     reshape=_Walk._reshape,
     take_slice=_Walk._take_slice,

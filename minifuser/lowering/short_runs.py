@@ -23,7 +23,7 @@ MIN_COLUMNS = 16  # with fewer, the work of each row outweighs that of its eleme
 
 
 def fold_short_run(body: Body, facts: Facts) -> Body:
-    pair = None if body.trailing else _innermost_pair(body)
+    pair = None if body.trailing or body.scans else _innermost_pair(body)
     if pair is None:
         return body
     outer, short = pair

@@ -38,7 +38,7 @@ def _faults(body: Body, own: frozenset[Axis], x: Scalar) -> Iterator[str]:
     if x.dtype in dtypes.NARROW_FLOATS or not TYPINGS[x.op](x, [y.dtype for y in x.operands[:count]]):
         yield f"cannot give {x.dtype} from {[y.dtype for y in x.operands]}"
     for operand in x.operands:
-        if operand.op == "store" or (operand.op == "reduce") != (x.op == "field"):
+        if operand.op == "store" or (operand.op in ("reduce", "scan")) != (x.op == "field"):
             yield f"cannot read a {operand.op}"
         if operand in body.deferred and (x.op == "reduce" or not x.axes <= operand.axes):
             yield "needs a trailing sum in a lap, before it is complete"
@@ -50,6 +50,8 @@ def _faults(body: Body, own: frozenset[Axis], x: Scalar) -> Iterator[str]:
             yield "does not run over whole levels"
         if x.over == bundle and not all(map(body.per_row, x.operands)):
             yield "takes one term from each row, but they vary along it"
+    if x.op == "scan" and (len(body.levels) > 2 or x.over != {*body.columns} or x.axes != own):
+        yield "does not run along the columns of each row"
     if x.op == "store" and not x.axes <= used:
         yield "writes values that differ to one address"
 
@@ -82,5 +84,6 @@ TYPINGS: Table[Callable[[Scalar, Types], bool]] = Table(
     convert=lambda _, given: len(given) == 1,
     narrow=lambda x, given: given == [x.dtype] == [torch.float32] and x.detail in dtypes.NARROW_FLOATS,
     reduce=lambda x, given: given == [x.dtype] + [torch.int64] * x.combiner.indexed,
+    scan=lambda x, given: given == [x.dtype],
     field=lambda x, given: len(given) == 1 and x.dtype == (torch.int64 if x.detail == "index" else given[0]),
 )

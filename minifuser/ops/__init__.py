@@ -119,6 +119,7 @@ from minifuser.ops.reductions import (
     var_mean,
     vector_norm,
 )
+from minifuser.ops.scans import RunningExtreme, cummax, cummin, cumprod, cumsum, logcumsumexp
 from minifuser.ops.selections import TopK, bucketize, topk
 from minifuser.ops.softmaxes import log_softmax, log_softmax_backward, softmax, softmax_backward
 from minifuser.ops.views import (
@@ -145,6 +146,7 @@ __all__ = [
     "NormResult",
     "RMSNormGradients",
     "RMSNormResult",
+    "RunningExtreme",
     "TopK",
     "abs",
     "acos",
@@ -184,6 +186,10 @@ __all__ = [
     "cosh",
     "cross_entropy",
     "cross_entropy_backward",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "digamma",
     "div",
     "dropout",
@@ -231,6 +237,7 @@ __all__ = [
     "log10",
     "log_softmax",
     "log_softmax_backward",
+    "logcumsumexp",
     "logical_and",
     "logical_not",
     "logical_or",

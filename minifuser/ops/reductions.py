@@ -14,10 +14,15 @@ from minifuser.ops import pointwise
 from minifuser.ops.checks import Dims, floating, tensor, widen, wrap_dims
 
 
-def reduce_dims(function: str, x: Value, dims: Sequence[int]) -> Value:
-    """Reduces in the type that `x` accumulates in, and keeps the dims. No dims means no reduction."""
+def accumulating(x: Value) -> Value:
+    """In the type that its totals have."""
     is_small_integer = not x.dtype.is_floating_point and x.dtype != torch.int64
-    x = convert(x, torch.int32) if is_small_integer else widen(x)
+    return convert(x, torch.int32) if is_small_integer else widen(x)
+
+
+def reduce_dims(function: str, x: Value, dims: Sequence[int]) -> Value:
+    """Keeps the dims. No dims means no reduction."""
+    x = accumulating(x)
     return primitives.reduce(x, function, tuple(dims)) if dims else x
 
 

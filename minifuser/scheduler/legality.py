@@ -3,7 +3,7 @@
 from minifuser.scheduler.device import MAX_THREADS, WARP, DeviceModel
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.resources import shared_layout
-from minifuser.scheduler.schedule import Aligned, Held, OneBlock, Resident, Rules, Schedule
+from minifuser.scheduler.schedule import Aligned, Held, OneBlock, Resident, Rules, Schedule, Streamed
 
 
 def why_illegal(schedule: Schedule, problem: Problem, device: DeviceModel) -> str | None:
@@ -26,6 +26,8 @@ def _common_rules(s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
         "a team divides its warps evenly": in_warp.bit_count() == 1 and s.lanes % in_warp == 0,
         "a team takes one vector of rows at a time": (rows.items, rows.blocks) == (1, OneBlock()),
         "vectors divide the innermost rows": traits.row_divisor % s.row_vector == 0,
+        "one block scans a row, in order": not traits.scan_bytes
+        or (s.blocks == OneBlock() and s.mover == Aligned() and s.hold != Streamed()),
         "a block has room for a bundle": s.tile_rows(traits) > 0,
         "trailing sums stay in one thread's registers": not traits.column_state_bytes or keeps_columns,
         "the blocks fit an SM": shared <= device.shared_bytes

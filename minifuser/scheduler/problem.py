@@ -38,6 +38,7 @@ class Traits:
     costly: int  # the exponentials, divisions and the like of each element, in all laps
     repeated: int  # the values of each element that more than one lap computes
     carried_bytes: int  # of each element, kept in registers from one lap to another
+    scan_bytes: int  # of each element's running totals
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
     sums_all_groups: bool  # some column sums run over the groups too
@@ -135,6 +136,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         costly=sum(count for value, count in computed.items() if is_costly(value)),
         repeated=sum(count > 1 for count in computed.values()),
         carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_laps for value in each.carried),
+        scan_bytes=sum(state_bytes([scan]) for scan in body.scans),
         row_state_bytes=max(map(state_bytes, exchanged)),
         column_state_bytes=state_bytes(body.trailing),
         sums_all_groups=any(map(body.sums_all_groups, body.trailing)),

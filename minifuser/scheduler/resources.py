@@ -90,7 +90,14 @@ def shared_layout(traits: Traits, s: Schedule) -> SharedLayout:
     owners, is_grid = has_owners(traits, s), isinstance(s.blocks, Grid)
     senders = max(s.warps + s.cluster, is_grid * s.threads // s.slots) if owners else s.warps * s.cluster
     mailbox = round_up((senders > 1) * senders * s.slots * traits.row_state_bytes, VECTOR_BYTES)
-    used_again = traits.summing_laps[s.online] > 1 or s.walk != Once() or (is_grid and not owners)
+    runs = (s.warps > 1) * s.warps * (1 if s.across_rows else s.items)  # each sends a letter in a scan
+    mailbox = max(mailbox, round_up(runs * s.slots * traits.scan_bytes, VECTOR_BYTES))
+    used_again = (
+        traits.scan_bytes > 0
+        or traits.summing_laps[s.online] > 1
+        or s.walk != Once()
+        or (is_grid and not owners)
+    )
     bundles_offset = BARRIER_BYTES + (2 if used_again else 1) * mailbox
     offset = round_up(bundles_offset + (traits.bundle > 1) * 2 * s.slots * traits.row_state_bytes, LINE_BYTES)
     columns = s.block_columns + isinstance(s.mover, Shifted) * s.vector

@@ -1,6 +1,6 @@
 """Cuts a concrete graph into kernels.
 
-Results and reductions are the roots. Each, in order, joins an earlier kernel if lowering takes the two
+Results, reductions and scans are the roots. Each, in order, joins an earlier kernel if lowering takes the two
 together, or else starts a new one. The pointwise values that a root needs are computed again in its kernel,
 unless storing them moves fewer bytes. Kernels are bounded in size, so planning is near linear.
 """
@@ -106,7 +106,7 @@ class _Segmenter:
         waiting: dict[Node, list[Node]] = {}
         order = {node: position for position, node in enumerate(nodes)}
         unrelated: set[Node] = set()  # spares a chain of waiting outputs from walking it once for each
-        for root in (node for node in nodes if node.op in ("reduce", "output")):
+        for root in (node for node in nodes if node.op in ("reduce", "scan", "output")):
             value = root.operands[0]
             may_wait = root.op == "output" and value in consumed and value not in self.seen_by
             cone = topological([root], lambda x: x in unrelated or x in self.owner) if may_wait else []

@@ -195,6 +195,7 @@ BUILDERS: Table[Callable[[GraphBuilder, Node], Node]] = Table(
     size_value=_size_value,
     elementwise=_elementwise,
     reduce=lambda build, x: build.reduce(x.operands[0], x.shape, x.dtype, **x.attrs),
+    scan=lambda build, x: build.scan(x.operands[0], **x.attrs),
     expand=lambda build, x: build.expand(x.operands[0], x.shape),
     reshape=lambda build, x: build.reshape(x.operands[0], x.shape),
     permute=lambda build, x: build.permute(x.operands[0], x.shape, **x.attrs),

@@ -160,7 +160,9 @@ class ShapeInference:
 SHAPE_CHECKS: Table[Callable[..., None]] = Table(
     "SHAPE_CHECKS",
     **dict.fromkeys(("constant", "size_value", "iota", "random", "seeded_random"), lambda *_: None),
-    **dict.fromkeys(("as_number", "cast", "convert", "permute", "reduce"), lambda *_: None),  # any sizes fit
+    **dict.fromkeys(
+        ("as_number", "cast", "convert", "permute", "reduce", "scan"), lambda *_: None
+    ),  # any sizes
     elementwise=ShapeInference._check_elementwise,
     expand=ShapeInference._check_expand,
     reshape=ShapeInference._check_reshape,

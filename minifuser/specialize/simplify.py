@@ -56,6 +56,8 @@ class GraphBuilder:
     def take_slice(self, x: Node, dim: int, start: Size, length: Size, step: int) -> Node:
         if (start, length) == (0, x.shape[dim]):
             return x
+        if (step, length) == (-1, x.shape[dim]) and (source := self._unflipped(x, dim)):
+            return source
         if x.op == "cat" and x.attrs["dim"] == dim and (step == 1 or length == 1):
             offset: Size = 0
             for piece in x.operands:
@@ -64,6 +66,25 @@ class GraphBuilder:
                 offset = offset + piece.shape[dim]
         shape = with_size(x.shape, dim, length)
         return self.node("take_slice", [x], shape, x.dtype, dim=dim, start=start, step=step)
+
+    def _unflipped(self, x: Node, dim: int, may_scan: bool = True) -> Node | None:
+        """`x` flipped, if that undoes an earlier flip. Between the two, a scan runs backwards."""
+        if x.op == "take_slice":
+            is_flip = (x.attrs["dim"], x.attrs["step"], x.shape) == (dim, -1, x.operands[0].shape)
+            return x.operands[0] if is_flip else None
+        is_scan = may_scan and x.op == "scan" and x.attrs["dim"] == dim
+        if not (is_scan or x.op in ("cast", "convert")):
+            return None
+        if (source := self._unflipped(x.operands[0], dim, may_scan and not is_scan)) is None:
+            return None
+        if is_scan:
+            return self.scan(source, x.label, dim, not x.attrs["reverse"])
+        return self.change_dtype(x.op, source, x.dtype)
+
+    def scan(self, x: Node, function: str, dim: int, reverse: bool = False) -> Node:
+        if x.shape[dim] == 1:
+            return x
+        return self.node("scan", [x], x.shape, x.dtype, function=function, dim=dim, reverse=reverse)
 
     def cat(self, pieces: Sequence[Node], dim: int) -> Node:
         pieces = [piece for piece in pieces if piece.shape[dim] != 0]
@@ -189,6 +210,7 @@ FITS: Table[Callable[[Node], frozenset[torch.dtype]]] = Table(
     constant=lambda node: _types_that_hold(node.attrs["value"]),
     cat=_common_fits,
     elementwise=_elementwise_fits,
+    scan=lambda node: _common_fits(node, node.label in ("cummax", "cummin")),
     reduce=lambda node: _common_fits(node, REDUCTIONS[node.label].selects),
 )
 

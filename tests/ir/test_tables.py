@@ -40,7 +40,7 @@ def test_the_tables_over_a_body():
     bodies = [each.body for each in program_of(*EVERY_PRIMITIVE).arrangements]
     ops = {scalar.op for body in bodies for scalar in body.scalars} | ELEMENTWISE.keys()
     assert TYPINGS.keys() == ops
-    assert SPELLINGS.keys() == ops - {"constant", "reduce", "field", "store"}
+    assert SPELLINGS.keys() == ops - {"constant", "reduce", "scan", "field", "store"}
 
 
 def test_the_combiners_are_the_accumulators_of_the_device_library():
@@ -55,8 +55,8 @@ def test_the_combiners_are_the_accumulators_of_the_device_library():
 @pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
 def test_a_missing_row_is_an_error_that_names_the_op_and_the_table(table):
     assert globals()[table.name] is table
-    with pytest.raises(mf.CompileError, match=f"`scan` has no row in the table {table.name}"):
-        table["scan"]
+    with pytest.raises(mf.CompileError, match=f"`sort` has no row in the table {table.name}"):
+        table["sort"]
 
 
 @pytest.mark.parametrize(

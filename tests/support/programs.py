@@ -26,6 +26,7 @@ def _every_primitive(x, picks, seed, scale):
         primitives.gather(x, picks, 1),
         primitives.gather(primitives.expand(x[0, 0], x.shape), picks, 1),
         flat,
+        mf.cumsum(x, 1),
     )
 
 

@@ -117,6 +117,16 @@ def spelled_out_backward(ops, dy, x, mean, deviation):
     return dx - ops.sum(dx, 1, True) / x.shape[1], ops.sum(dy, 0)
 
 
+def nucleus(ops, x):
+    """Scans before, between and after totals."""
+    running = ops.cumsum(ops.softmax(x, 1), 1)
+    return running / ops.amax(running, 1, True), ops.cummax(x, 1)[1]
+
+
+def sums_to_the_end(ops, x, w):
+    return ops.flip(ops.logcumsumexp(ops.flip(x * w, [1]), 1), [1]) + x
+
+
 CASES = {
     "forward": layer_norm(37, 520, bf16),
     "forward_odd": layer_norm(21, 203, torch.float32),
@@ -142,6 +152,8 @@ CASES = {
         randn(40, 1),
         randn(40, 1).abs() + 1,
     ),
+    "scans": spelled_out(nucleus, randn(9, 520)),
+    "scans_across_rows": spelled_out(sums_to_the_end, randn(3, 75, 24), randn(75, 1, seed=1)),
     "long_rows": spelled_out(lambda ops, x: ops.softmax(x, 1), randn(7, 3000)),
     "grouped_sums": grouped_sums(70),
     "softmax_long": (lambda x: mf.softmax(x, 1), lambda x: x.softmax(1), [randn(3, 4099, dtype=bf16) * 8]),
@@ -177,6 +189,7 @@ def features(s, traits):
     yield "online", s.online, team == "warp"
     yield "hoist", isinstance(s.hold, Held) and s.hold.hoist, is_resident
     yield "pairs", s.paired_lanes, team if s.paired_lanes else ""
+    yield "scans", *((hold, s.warps > 1, s.lanes_in_warp > 1, s.fastest) if traits.scan_bytes else ())
     yield "layout", s.fastest, s.row_vector > 1
 
 

@@ -4,8 +4,8 @@ bundle do, and a block leaves its trailing sums in global memory after its last 
 from dataclasses import replace
 
 from minifuser.codegen.draft import Draft, Part
+from minifuser.codegen.elements import accumulators
 from minifuser.codegen.tree import (
-    Array,
     Assign,
     Barrier,
     Block,
@@ -34,7 +34,7 @@ def accumulate_totals(draft: Draft, statements: Block) -> Block:
     def exchange(lap: RunLap) -> RunLap:
         if not draft.totals(draft.vectors.laps[lap.number]):
             return lap
-        start = _accumulators(f"Lap{lap.number}", f"lap{lap.number}", "[ROW_VECTOR]")
+        start = accumulators(f"Lap{lap.number}", f"lap{lap.number}", "[ROW_VECTOR]")
         return replace(lap, body=block(start, lap.body, Exchange(lap.number)))
 
     def prepare(tiles: EachTile) -> Block:
@@ -73,7 +73,7 @@ def share_in_bundles(draft: Draft, statements: Block) -> Block:
                 values = ", ".join(draft.code.value(x, k.strip("0")) for x in total.operands)
                 terms.append(Call(f"add_one({own}, {values})"))
         return block(
-            _accumulators(state.title(), state, "[ROW_VECTOR]"),
+            accumulators(state.title(), state, "[ROW_VECTOR]"),
             unrolled("k", draft.schedule.row_vector, block(terms)),
             Barrier(f"bundle_reduce({state}, team, lane, bundle_turn)"),
         )
@@ -87,7 +87,7 @@ def write_trailing_sums(draft: Draft, statements: Block) -> Block:
         return statements
     vectors, *edges = parts = list(dict.fromkeys(each.part for each in find(statements, EachItem)))
     start = block(
-        *(_accumulators("ColumnSums", f"{x.prefix}column_sums", f"[{x.items}][{x.vector}]") for x in parts)
+        *(accumulators("ColumnSums", f"{x.prefix}column_sums", f"[{x.items}][{x.vector}]") for x in parts)
     )
     partials = "reinterpret_cast<ColumnSums*>(p.scratch) + (long long)(blockIdx.x / blocks) * p.width"
     end = block(
@@ -101,10 +101,6 @@ def write_trailing_sums(draft: Draft, statements: Block) -> Block:
         ),
     )
     return rewrite(statements, EachTile, lambda tiles: block(replace(tiles, once=tiles.once + start), end))
-
-
-def _accumulators(state: str, name: str, extents: str) -> Block:
-    return Array(state, name, extents), Call(f"reset({name})")
 
 
 def _leave_singly(draft: Draft, part: Part) -> EachItem:

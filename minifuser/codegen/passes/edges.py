@@ -6,7 +6,7 @@ from dataclasses import replace
 from minifuser.codegen.draft import Draft, Part
 from minifuser.codegen.elements import lap_work
 from minifuser.codegen.tree import Block, Comment, Let, block, guarded, rewrite, unrolled
-from minifuser.codegen.work import EachItem, EachTile, Load, RunLap
+from minifuser.codegen.work import EachItem, EachStep, EachTile, Load, RunLap
 from minifuser.lowering.laps import split_laps
 from minifuser.scheduler.resources import Patch
 from minifuser.scheduler.schedule import Registers, Shifted
@@ -37,6 +37,7 @@ def split_edges(draft: Draft, statements: Block) -> Block:
     singles = {x: Patch(1, 1, 1, False, x.itemsize) for x in draft.accesses}
     edges = _Edges("edge_", "EDGES", 1, Registers(hoist=True), split_laps(draft.body, carry=True), singles)
     statements = rewrite(statements, EachItem, lambda each: replace(each, part=vectors))
+    statements = rewrite(statements, EachStep, lambda each: replace(each, part=vectors))
     statements = rewrite(statements, Load, lambda each: replace(each, part=vectors))
     statements = rewrite(
         statements, RunLap, lambda lap: replace(lap, body=lap.body + lap_work(draft, edges, lap.number))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from minifuser.codegen.accesses import Transfer, declare_fetched, fill_fetched
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.tree import Array, Block, Comment, For, Let, Statement, block, rewrite
-from minifuser.codegen.work import EachItem, Fetch, FillStage, Load, RunLap, Store
+from minifuser.codegen.work import EachItem, EachStep, Fetch, FillStage, Load, RunLap, Store
 
 
 def spell_out(draft: Draft, statements: Block) -> Block:
@@ -21,6 +21,7 @@ def spell_out(draft: Draft, statements: Block) -> Block:
     statements = rewrite(statements, Store, lambda x: Transfer(draft, x.part, x.store).write())
     statements = rewrite(statements, EachItem, items)
     statements = rewrite(statements, FillStage, lambda x: x.body)
+    statements = rewrite(statements, EachStep, lambda x: x.body)
     return rewrite(statements, RunLap, lambda x: x.body)
 
 

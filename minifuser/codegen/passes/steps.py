@@ -6,7 +6,7 @@ from minifuser.codegen.accesses import Transfer
 from minifuser.codegen.draft import Draft
 from minifuser.codegen.staging import own_slot, slot_pointers, staged_transfers
 from minifuser.codegen.tree import Assign, Block, Call, Comment, For, If, Let, Scope, block, find, rewrite
-from minifuser.codegen.work import EachItem, EachTile, Load, RunLap
+from minifuser.codegen.work import EachItem, EachStep, EachTile, Load, RunLap
 from minifuser.scheduler.problem import is_stageable
 from minifuser.scheduler.schedule import Grid, Held, Reread, Streamed
 
@@ -23,15 +23,17 @@ def read_in_steps(draft: Draft, statements: Block) -> Block:
         return not any(load in loads[earlier] for earlier in loads if earlier < number)
 
     def step_through(lap: RunLap) -> RunLap:
-        def one_step(items: EachItem) -> Block:
-            if isinstance(items.part.hold, Held):
-                return (items,)
+        def one_step(work: EachStep) -> Block:
+            if isinstance(work.part.hold, Held):
+                return (work,)
             kept = {x: is_new(x, lap.number) for x in loads[lap.number] if x in staged}
-            return _each_step(draft, turn, _step(draft, turn, items, loads[lap.number], kept))
+            backwards = turn % 2 == 1 if work.reverse is None else work.reverse
+            warming = _warm_ahead(draft, turn, backwards, loads[lap.number])
+            return _each_step(draft, work, backwards, _step(draft, work, loads[lap.number], kept, warming))
 
         turn = order.index(lap.number)
         upcoming = [x for number in order[turn + 1 : turn + 2] for x in loads[number] if is_new(x, number)]
-        steps = rewrite(lap.body, EachItem, one_step)
+        steps = rewrite(lap.body, EachStep, one_step)
         return replace(lap, body=steps + _warm_next_lap(draft, turn + 1, upcoming))
 
     statements = rewrite(statements, RunLap, step_through)
@@ -39,13 +41,12 @@ def read_in_steps(draft: Draft, statements: Block) -> Block:
 
 
 def _loads(draft: Draft, lap: RunLap) -> list[Transfer]:
-    return [
-        Transfer(draft, x.part, x.load) for x in find(lap.body, Load) if not isinstance(x.part.hold, Held)
-    ]
+    read = (x for x in find(lap.body, Load) if not isinstance(x.part.hold, Held))
+    return list(dict.fromkeys(Transfer(draft, x.part, x.load) for x in read))
 
 
 def _step(
-    draft: Draft, turn: int, items: EachItem, loads: list[Transfer], kept: dict[Transfer, bool]
+    draft: Draft, work: EachStep, loads: list[Transfer], kept: dict[Transfer, bool], warming: Block
 ) -> Block:
     """`kept` are the loads whose first steps wait in shared memory, each with whether this lap puts them
     there."""
@@ -56,23 +57,26 @@ def _step(
         return (If("step < STAGES", (Assign(x.own_pack(), f"{own_slot(x)}.take()"),), x.fill(x.own_pack())),)
 
     keep = (If("step < STAGES", (Call(f"{own_slot(x)}.keep({x.own_pack()})"),)) for x in kept if kept[x])
-    work = rewrite(items.body, Load, lambda each: Transfer(draft, each.part, each.load).take_own_pack())
+    body = rewrite(work.body, Load, lambda each: Transfer(draft, each.part, each.load).take_own_pack())
+    first = find(body, EachItem)[0]
     return block(
         Let("const index_t", "slot", "step * ITEMS * THREADS + threadIdx.x"),
         (x.declare_packs() for x in loads),
-        EachItem(items.part, block(*map(fill, loads))),
-        _warm_ahead(draft, turn, loads),
-        replace(items, body=block(keep, work)),
+        EachItem(work.part, block(*map(fill, loads))),
+        warming,
+        (replace(first, body=block(keep, first.body)) if each is first else each for each in body),
     )
 
 
-def _each_step(draft: Draft, number: int, step: Block) -> Block:
+def _each_step(draft: Draft, work: EachStep, backwards: bool, step: Block) -> Block:
     if isinstance(draft.schedule.hold, Streamed):
         return block(Let("constexpr int", "step", "0"), step)
-    if number % 2 == 0:
+    if not backwards:
         return (For("index_t", "step", "0", "step < p.steps", "++step", step),)
     why = Comment("Backwards, since the end of the row is what is still in the L2 cache.")
-    return why, For("index_t", "step", "p.steps - 1", "step >= 0", "--step", step)
+    return block(
+        [why] * (not work.reverse), For("index_t", "step", "p.steps - 1", "step >= 0", "--step", step)
+    )
 
 
 def _warm_step(draft: Draft, step: str, loads: list[Transfer]) -> Block:
@@ -86,12 +90,13 @@ def _warm_step(draft: Draft, step: str, loads: list[Transfer]) -> Block:
     return (Scope(block(Let("const index_t", "step", step), requests)),)
 
 
-def _warm_ahead(draft: Draft, turn: int, loads: list[Transfer]) -> Block:
+def _warm_ahead(draft: Draft, turn: int, backwards: bool, loads: list[Transfer]) -> Block:
     hold = draft.schedule.hold
     if not (isinstance(hold, Reread) and hold.warm):
         return ()
-    ahead = Let("const index_t", "ahead", f"step {'+-'[turn % 2]} 1")
-    return ahead, If("ahead >= STAGES" if turn else "ahead < p.steps", _warm_step(draft, "ahead", loads))
+    ahead = Let("const index_t", "ahead", f"step {'+-'[backwards]} 1")
+    is_wanted = "ahead >= STAGES" if turn else "ahead >= 0" if backwards else "ahead < p.steps"
+    return ahead, If(is_wanted, _warm_step(draft, "ahead", loads))
 
 
 def _warm_next_lap(draft: Draft, turn: int, loads: list[Transfer]) -> Block:

@@ -11,6 +11,7 @@ from minifuser.scheduler.heuristics.along_rows import along_rows, pointwise
 from minifuser.scheduler.heuristics.both_ways import both_ways
 from minifuser.scheduler.heuristics.column_sums import with_column_sums
 from minifuser.scheduler.heuristics.nested_rows import nested_rows
+from minifuser.scheduler.heuristics.scanning import scanning
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.schedule import Schedule
@@ -22,7 +23,9 @@ __all__ = ["pick_schedule"]
 def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
     """Each family yields schedules from best to worst, and ends with one that is always legal."""
     traits = problem.traits
-    if not traits.exchanges:
+    if traits.scan_bytes:
+        family = scanning
+    elif not traits.exchanges:
         family = pointwise
     elif traits.bundle > 1:
         family = bundled if traits.transposed or not traits.columns_contiguous else nested_rows

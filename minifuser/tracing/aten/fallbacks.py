@@ -36,6 +36,7 @@ _BY_DESIGN = {
 # They compute no elements.
 _BOOKKEEPING = re.compile(r"\.((new_)?empty|sym_|_assert|_functional_assert|_local_scalar_dense)")
 MAX_FUSED_PIECES = 6  # of a large cat: a kernel tests every piece for each element
+MAX_LONE_SCAN = 1 << 14  # elements, that one block scans in about the time of a launch
 FLEX_ATTENTION = "only Inductor has a kernel for it, and PyTorch builds the whole matrix of scores"
 
 
@@ -85,6 +86,8 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
             fallbacks[node] = Fallback(name, "its result has gaps in memory, which others can see", True)
         elif reason is None and _joins_many(node):
             fallbacks[node] = Fallback(name, "PyTorch joins many large pieces faster", True)
+        elif reason is None and _scans_one_long_row(node):
+            fallbacks[node] = Fallback(name, "PyTorch spreads one long scan over the whole GPU", True)
         elif reason is None:
             fusable.add(node)
         elif family := next((each for each, names in _BY_DESIGN.items() if re.search(names, name)), None):
@@ -101,6 +104,13 @@ def _regroups_bytes(node: Node) -> bool:
 def _joins_many(node: Node) -> bool:
     pieces: Any = node.args[0] if node.target in (aten.cat.default, aten.stack.default) else ()
     return len(pieces) > MAX_FUSED_PIECES and nodes.byte_count(node) >= nodes.LAUNCH_BYTES
+
+
+def _scans_one_long_row(node: Node) -> bool:
+    if not re.search(_BY_DESIGN["scans"], op_name(node)) or not (x := results(node)[0]).ndim:
+        return False
+    dim: Any = node.args[1]
+    return nodes.typical(x.numel()) == nodes.typical(x.shape[dim]) > MAX_LONE_SCAN
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:

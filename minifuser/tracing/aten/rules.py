@@ -251,6 +251,7 @@ POINTWISE: dict[Any, Rule] = {
 
 OTHERS: dict[Any, Rule] = {
     **_same_name("all amax amin any argmax argmin index_select logsumexp mean prod select_scatter stack sum"),
+    **_same_name("cummax cummin cumprod cumsum logcumsumexp"),
     **dict.fromkeys([aten.index.Tensor, aten._unsafe_index.Tensor], _index),
     **dict.fromkeys([aten.nll_loss_backward, aten.nll_loss2d_backward], one_hot.nll_loss_backward),
     **dict.fromkeys([aten.scatter.src, aten.scatter.value], _scatter),

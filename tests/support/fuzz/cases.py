@@ -40,6 +40,8 @@ STEPS = {
         "ops.amin({x}, {dims}, {keepdim})",
         "ops.sum({x}, {others}, {keepdim})",
         "ops.argmax({x}, {d}, {keepdim})",
+        "ops.cumsum({x}, {d})",
+        "ops.flip(ops.cumsum(ops.flip({x}, ({d},)), {d}), ({d},)) * {y}",
     ],
     "norm": [
         "normalize(ops, {x}, {dims})",

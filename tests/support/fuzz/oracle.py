@@ -200,6 +200,12 @@ def mean(x, dims, keepdim):
     return _summed(torch.mean, x, dims, keepdim)
 
 
+def cumsum(x, dim):
+    eager = torch.cumsum(x.eager, dim)
+    chain = min(x.shape[dim] + 1, LONGEST_CHAIN) * _compute_eps(eager.dtype)
+    return _rounded(eager, x.exact.cumsum(dim), (x.error + chain * _reach(x)).cumsum(dim))
+
+
 def amax(x, dims, keepdim):
     return _moved(lambda tensor: tensor.amax(dims, keepdim), x)
 

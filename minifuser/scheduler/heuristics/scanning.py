@@ -1,0 +1,51 @@
+"""The heuristic for kernels with a scan. One block takes a row, in order."""
+
+from collections.abc import Iterator
+
+from minifuser.scheduler.device import WARP, DeviceModel
+from minifuser.scheduler.heuristics.sizing import (
+    LARGE_BLOCK,
+    MAX_STEP_ITEMS,
+    MEDIUM_BLOCK,
+    SMALL_BLOCK,
+    ceil_power,
+    clamp,
+    fit_team,
+    floor_power,
+    items_in_flight,
+    vector_bytes,
+)
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.resources import LINE_BYTES
+from minifuser.scheduler.schedule import Reread, Schedule
+
+STATE_BYTES = 128  # of the running totals that one thread has at a time
+FULL_THREADS = 1024  # on each SM: enough to keep memory busy while some wait at a barrier
+
+
+def scanning(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
+    traits = problem.traits
+    if traits.columns_contiguous:
+        base = Schedule().split(vector=traits.natural_vector)
+    else:
+        base = Schedule(fastest="rows").split(row_vector=min(4, traits.natural_row_vector))
+    room = STATE_BYTES // (traits.scan_bytes * base.vector * base.row_vector)
+    items = clamp(min(room, 2 * items_in_flight(traits, base)), 1, MAX_STEP_ITEMS)
+    row_vectors = -(-problem.rows // base.row_vector)
+    covering = ceil_power(-(-base.vectors_in(problem.width) // items))
+    filling = ceil_power(-(-device.sms * FULL_THREADS // row_vectors))
+    if base.across_rows:
+        line = clamp(LINE_BYTES // vector_bytes(traits, base), 1, WARP)
+        teams = clamp(floor_power(row_vectors // device.sms), max(1, line // 4), line)
+        lanes = min(covering, filling, LARGE_BLOCK // teams)
+        threads = max(SMALL_BLOCK, lanes * teams)
+    else:
+        items = min(items, 4) if base.vector > 1 else items
+        covering = ceil_power(-(-base.vectors_in(problem.width) // items))
+        lanes = min(max(covering, 2), clamp(filling, MEDIUM_BLOCK, LARGE_BLOCK))
+        threads = max(SMALL_BLOCK, lanes)
+    held = fit_team(problem, base, lanes, threads)
+    if held.items <= items:
+        yield held
+    yield held.split(items=items)._replace(hold=Reread())
+    yield Schedule(hold=Reread()).split(lanes=WARP)

@@ -15,7 +15,7 @@ from tests.support.tracing import check_compiled, counted, lenient, strict, trac
 def test_one_piece_of_a_split_goes_to_pytorch(trace, split):
     def function(x):
         a, b = split(x)
-        return a.cumsum(-1) * b.exp()
+        return a.sort(-1).values * b.exp()
 
     check_compiled(trace(function), function, [values(3, 8, grad=True)], largest_term=64)
 

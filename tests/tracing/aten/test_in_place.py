@@ -163,7 +163,7 @@ def test_ops_that_do_not_fuse_update_in_place_too():
     def function(x, z):
         z[:, 1:3].mul_(2j)
         z[:, 0] = z[:, 3] * 2
-        return x.cumsum_(1)
+        return x.i0_()
 
     inputs = [values(4, 8), values(4, 8, dtype=torch.complex64)]
     with counted() as growth:

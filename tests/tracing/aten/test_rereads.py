@@ -114,7 +114,7 @@ def test_no_value_on_the_way_to_a_mask_is_rounded_in_one_pass_only():
 
     def function(a, b, c, shift):
         total = a + b + c
-        product = total.amax(1, keepdim=True).detach().cumsum(0)
+        product = total.amax(1, keepdim=True).detach().sort(0).values
         return (total - shift + product * 0).relu(), (a * b * c * shift).sum()
 
     inputs = [values(8, 256, dtype=bf16, seed=n, grad=True) for n in range(3)]

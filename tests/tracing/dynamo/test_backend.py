@@ -314,13 +314,13 @@ def test_repeated_blocks_share_one_kernel():
 
 def test_unsupported_ops_run_in_pytorch_unless_strict():
     def function(x):
-        return torch.lgamma(x.abs() + 1).t().cumsum(0) * 2
+        return torch.i0(x.abs() + 1).t().sort(0).values * 2
 
     x = values(4, 5)
     with counted() as growth:
         torch.testing.assert_close(torch.compile(function, backend="minifuser")(x), function(x))
     assert (growth.launches, growth.fallbacks) == (2, 2)
-    with pytest.raises(Exception, match=r"strict mode.*\n  aten.lgamma: minifuser has no rule for it\n\n"):
+    with pytest.raises(Exception, match=r"strict mode.*\n  aten.i0: minifuser has no rule for it\n\n"):
         strict(function)(x)
 
 
@@ -396,7 +396,7 @@ def test_explain_reports_groups_and_reasons_and_changes_nothing():
     assert backward.kind == "backward"
     assert "aten.addmm (matrix products are left to PyTorch by design)" in str(report)
     for _ in range(10):
-        assert mf.explain(torch.lgamma, x).fallbacks[0].reason == "minifuser has no rule for it"
+        assert mf.explain(torch.i0, x).fallbacks[0].reason == "minifuser has no rule for it"
 
 
 @pytest.mark.gpu

@@ -48,7 +48,12 @@ def choose(model):
         schedules, kind = legal_schedules(problem, model), kind_of(problem.traits)
         sample = random.Random(name).sample(schedules, min(CANDIDATES, len(schedules)))
         for s in (*sample, *(each for each in schedules if each.mover == Spans())):
-            team = type(s.blocks), s.hold == Streamed(), s.warps > 1, has_owners(problem.traits, s)
+            team = (
+                type(s.blocks),
+                isinstance(s.hold, Streamed) and s.hold,
+                s.warps > 1,
+                has_owners(problem.traits, s),
+            )
             shares = problem.traits.exchanges > 0
             options[name, s] = {(kind, team), *((shares, feature) for feature in features(s, problem.traits))}
     missing, chosen = set().union(*options.values()), []

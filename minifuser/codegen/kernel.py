@@ -13,7 +13,7 @@ from minifuser.lowering.body import Body, Scalar
 from minifuser.scheduler.geometry import FINISH_THREADS
 from minifuser.scheduler.problem import Traits
 from minifuser.scheduler.resources import BARRIER_BYTES, shared_layout
-from minifuser.scheduler.schedule import Schedule, Shifted
+from minifuser.scheduler.schedule import Schedule, Shifted, Tabled
 
 _OPS_IN_NAME = 4
 _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan().item()
@@ -30,6 +30,7 @@ class Kernel:
     schedule: Schedule
     parameters: Parameters
     shared_bytes: int
+    table_calls: int  # 0 if its one argument is the parameters themselves
 
 
 def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
@@ -59,8 +60,9 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
         "E4M3_SATURATES": _E4M3_SATURATES,
     }
     header = [f"// {s}", f"using index_t = {'long long' if draft.parameters.wide_index else 'int'};"]
-    source = print_kernel(header, constants, states, draft.parameters.declarations(), functions)
-    return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes)
+    table_calls = draft.parameters.table_calls() if isinstance(s.hold, Tabled) else 0
+    source = print_kernel(header, constants, states, draft.parameters.declarations(), table_calls, functions)
+    return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes, table_calls)
 
 
 def _state(draft: Draft, name: str, reductions: list[Scalar]) -> State:

@@ -9,6 +9,7 @@ from minifuser.ir import dtypes
 from minifuser.ir.sizes import Size
 from minifuser.lowering.body import Body
 from minifuser.scheduler.geometry import Geometry
+from minifuser.scheduler.schedule import round_up
 from minifuser.specialize.signature import Buffer
 
 C_TYPES = {
@@ -21,6 +22,9 @@ C_TYPES = {
     torch.uint8: "unsigned char",
     torch.bool: "bool",
 } | {dtype: dtypes.short_name(dtype) for dtype in dtypes.NARROW_FLOATS}
+
+MAX_TABLE_CALLS = 128
+MAX_TABLE_BYTES = 16384  # a launch copies all of them, used or not
 
 _GEOMETRY_FIELDS = Geometry._fields[:-3]
 
@@ -82,6 +86,16 @@ class Parameters:
         tail = f"={count}{'q' if self.wide_index else 'i'}{2 * len(self.divisors)}I"
         scalars = "".join("d" if real else "q" for real in self.scalars.values())
         return f"={len(self.buffers) + self.has_scratch}Q{scalars}{struct.calcsize(tail)}s", tail
+
+    def table_calls(self) -> int:
+        """How many of these structs a table holds: a power of two, for its search."""
+        fitting = MAX_TABLE_BYTES // struct_bytes(self.formats()[0])
+        return min(MAX_TABLE_CALLS, 1 << fitting.bit_length() - 1)
+
+
+def struct_bytes(packed: str) -> int:
+    """With the padding that C++ adds."""
+    return round_up(struct.calcsize(packed), 8)
 
 
 def size_words(geometry: Geometry, sizes: Sequence[int], divisors: Sequence[int]) -> list[int]:

@@ -50,9 +50,10 @@ def print_kernel(
     constants: Mapping[str, int],
     states: Sequence[State],
     parameters: str,
+    table_calls: int,
     functions: Sequence[Function],
 ) -> str:
-    code = _KERNEL.render(states=states, parameters=parameters, functions=functions)
+    code = _KERNEL.render(states=states, parameters=parameters, table_calls=table_calls, functions=functions)
     code = f"{helpers_for(code)}\n{code}"
     used = identifiers(code)
     defined = (

@@ -25,6 +25,7 @@ from minifuser.codegen.passes.shared import hold_in_shared_memory
 from minifuser.codegen.passes.spans import move_spans
 from minifuser.codegen.passes.spelling import drop_unused, spell_out
 from minifuser.codegen.passes.steps import read_in_steps
+from minifuser.codegen.passes.tables import look_up_call
 from minifuser.codegen.passes.tiles import prefetch, walk_tiles
 from minifuser.codegen.tree import Block
 from minifuser.codegen.tree_verifier import verify_tree
@@ -73,6 +74,7 @@ STATEMENT_PASSES = (
     wait_at_exchanges,
     prefetch,
     walk_tiles,
+    look_up_call,
     spell_out,
     drop_unused,
 )

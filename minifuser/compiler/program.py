@@ -50,6 +50,8 @@ class CompiledKernel:
     has_scratch: bool
     scalars: tuple[tuple[Hashable, bool], ...]  # a position, and whether it is a float
     formats: tuple[str, str]  # for `struct`: of them all, and of the sizes
+    table_calls: int  # that one launch can serve; 0 if it takes no table
+    joins_previous: bool = False  # it is the next call in that kernel's table
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def _flatten(kernel: Kernel, slot_of: dict[Buffer, int]) -> CompiledKernel:
         parameters.has_scratch,
         tuple(parameters.scalars.items()),
         parameters.formats(),
+        kernel.table_calls,
     )
 
 

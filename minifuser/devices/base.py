@@ -55,8 +55,8 @@ class Device(ABC):
 
     @abstractmethod
     def launcher(self, function: Any, entry: Entry, grid: int, reaches: Sequence[int]) -> Launch:
-        """`reaches` are the bytes behind each pointer parameter. A kernel may start while the one before it
-        is still running, and waits for it by itself."""
+        """`reaches` are the bytes behind each 8-byte word of the parameters. A kernel may start while the
+        one before it is still running, and waits for it by itself."""
 
     @abstractmethod
     def enter(self) -> tuple[Any, int, int] | None:

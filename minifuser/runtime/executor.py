@@ -84,7 +84,7 @@ class Executor:
     ) -> None:
         verify(fusion)
         self.fusion, self.options = fusion.snapshot(), options
-        self.rules = InputRules(self.fusion)
+        self.rules = InputRules.of(self.fusion)
         self.calls: dict[Hashable, Call] = {}
         self.programs: dict[Program, Signature] = {}  # each with the call that it was built for
         self.runtimes: dict[tuple[Program, tuple[Schedule, ...]], Runtime] = {}
@@ -111,9 +111,7 @@ class Executor:
         return call
 
     def signature(self, inputs: Sequence[Any]) -> Signature:
-        self.rules.check(inputs)
-        entries = describe(inputs, self.rules.by_value)
-        return entries, self.rules.context(inputs, entries)
+        return self.rules.signature(inputs)
 
     def find_program(self, signature: Signature) -> tuple[Program, Bindings] | None:
         for program in list(self.programs):
@@ -135,6 +133,21 @@ class Executor:
                 self._blame(error, signature)
             remember(self.programs, program, signature, MAX_PROGRAMS)
             return program, bindings
+
+    def runtime_for(self, signature: Signature) -> tuple[Runtime, Bindings]:
+        device = signature[1].device
+        if device.type == "cpu":
+            require_emulation()
+        elif device.type != "cuda":
+            raise InputError(f"inputs: expected CUDA tensors, got tensors on {device}")
+        with self._compiling:
+            program, bindings = self.program_for(signature)
+            try:
+                schedules = program.schedules(bindings)
+                runtime = self.runtimes.get((program, schedules))
+                return runtime or self._compile(signature, program, bindings, schedules), bindings
+            except Exception as error:
+                self._blame(error, signature)
 
     def explain(self, signature: Signature) -> Explanation:
         with self._compiling:
@@ -158,17 +171,9 @@ class Executor:
 
     def _prepare(self, inputs: Sequence[Any]) -> Call:
         signature = entries, context = self.signature(inputs)
-        if context.device.type == "cpu":
-            require_emulation()
-        elif context.device.type != "cuda":
-            raise InputError(f"inputs: expected CUDA tensors, got tensors on {context.device}")
         with self._compiling:
-            program, bindings = self.program_for(signature)
+            runtime, bindings = self.runtime_for(signature)
             try:
-                schedules = program.schedules(bindings)
-                runtime = self.runtimes.get((program, schedules))
-                if runtime is None:
-                    runtime = self._compile(signature, program, bindings, schedules)
                 plan = runtime.loaded.plan(bindings)
             except Exception as error:
                 self._blame(error, signature)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from minifuser.devices.emulator import is_emulating
 from minifuser.errors import InputError
 from minifuser.ir import dtypes
 from minifuser.ir.fusion import Fusion
+from minifuser.ir.value import Value
 from minifuser.ir.verifier import size_scalars
-from minifuser.specialize.signature import Context, Entries, describe, element_reach
+from minifuser.specialize.signature import Context, Entries, Signature, describe, element_reach
 
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _NUMBERS: dict[str, tuple[Any, str]] = {
@@ -44,16 +45,31 @@ class KernelArgumentHolder:
 
 
 class InputRules:
-    """What one fusion asks of its inputs."""
+    """What a fusion asks of its inputs. `by_value` are the scalars that serve as sizes."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self.declared = fusion.inputs
-        self.by_value = size_scalars(fusion)
-        self.written = [update.position for update in fusion.updates]
-        self.tensors = [position for position, value in enumerate(fusion.inputs) if value.op == "input"]
+    def __init__(self, declared: Sequence[Value], by_value: Collection[int], written: Sequence[int]) -> None:
+        self.declared, self.by_value, self.written = declared, by_value, written
+        self.tensors = [position for position, value in enumerate(declared) if value.op == "input"]
         # Only these depend on more than their inputs' entries.
         self.needs_context = bool(self.written) or not self.tensors
-        self._shaped = next((position for position in self.tensors if fusion.inputs[position].ndim), None)
+        self._shaped = next((position for position in self.tensors if declared[position].ndim), None)
+
+    @classmethod
+    def of(cls, fusion: Fusion) -> InputRules:
+        return cls(fusion.inputs, size_scalars(fusion), [update.position for update in fusion.updates])
+
+    @classmethod
+    def of_all(cls, parts: Sequence[tuple[InputRules, Sequence[int]]]) -> InputRules:
+        """Each part comes with the positions of its inputs among all."""
+        declared = {at[n]: value for rules, at in parts for n, value in enumerate(rules.declared)}
+        by_value = {at[n] for rules, at in parts for n in rules.by_value}
+        written = [at[n] for rules, at in parts for n in rules.written]
+        return cls([declared[n] for n in range(len(declared))], by_value, written)
+
+    def signature(self, inputs: Sequence[Any]) -> Signature:
+        self.check(inputs)
+        entries = describe(inputs, self.by_value)
+        return entries, self.context(inputs, entries)
 
     def check(self, inputs: object) -> None:
         if not isinstance(inputs, list | tuple):

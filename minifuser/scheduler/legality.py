@@ -27,7 +27,7 @@ def _common_rules(s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
         "a team takes one vector of rows at a time": (rows.items, rows.blocks) == (1, OneBlock()),
         "vectors divide the innermost rows": traits.row_divisor % s.row_vector == 0,
         "one block scans a row, in order": not traits.scan_bytes
-        or (s.blocks == OneBlock() and s.mover == Aligned() and s.hold != Streamed()),
+        or (s.blocks == OneBlock() and s.mover == Aligned() and not isinstance(s.hold, Streamed)),
         "a block has room for a bundle": s.tile_rows(traits) > 0,
         "trailing sums stay in one thread's registers": not traits.column_state_bytes or keeps_columns,
         "the blocks fit an SM": shared <= device.shared_bytes

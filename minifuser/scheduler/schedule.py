@@ -169,6 +169,11 @@ class Streamed(Hold):
 
 
 @dataclass(frozen=True)
+class Tabled(Streamed):
+    """One launch serves many calls, whose parameters are in a table."""
+
+
+@dataclass(frozen=True)
 class Mover(Choice):
     """How elements get to the threads, whatever the width of a row."""
 

@@ -86,7 +86,7 @@ def doubling(count):
 
 
 def test_overlap_among_many_written_inputs():
-    rules = InputRules(doubling(6))
+    rules = InputRules.of(doubling(6))
     assert rules.overlapping([10, 20, 30, 40, 50, 60], [10] * 6) == set()
     assert rules.overlapping([10, 12, 30, 90, 50, 52], [25, 2, 4, 4, 8, 0]) == {0, 1, 2}
 

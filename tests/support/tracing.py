@@ -94,3 +94,8 @@ class NormBlock(torch.nn.Module):
 
     def forward(self, x, y):
         return y + torch.relu(self.norm(x))
+
+
+def check_with_inputs(compiled, function, inputs):
+    ours, theirs = (copy.deepcopy(inputs) for _ in range(2))
+    torch.testing.assert_close([compiled(*ours), ours], [function(*theirs), theirs])

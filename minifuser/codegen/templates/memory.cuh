@@ -253,3 +253,11 @@ __forceinline__ float draw_one(long long seed, index_t counter) {
   draw(pack, 0, seed, counter);
   return pack[0];
 }
+
+// The position of the last of some rising numbers that is at most `x`. N is a power of two.
+template <int N> __forceinline__ int last_at_most(const unsigned (&rising)[N], unsigned x) {
+  int found = 0;
+  #pragma unroll
+  for (int step = N / 2; step > 0; step /= 2) found += rising[found + step] <= x ? step : 0;
+  return found;
+}

@@ -122,14 +122,14 @@ void shuffle(void* value, int bytes, int distance) {
   memcpy(value, values[current->thread % WARP ^ distance], bytes);
 }
 
-// The parameters start with the pointers. A span is negative if the kernel may only read it.
+// A word of the parameters has a span if it is a pointer, and a negative one if the kernel may only read it.
 void check(const void* address, int bytes, bool writes) {
   const uintptr_t at = reinterpret_cast<uintptr_t>(address);
   if (at % bytes) fail("a misaligned access to global memory");
   for (int n = 0; n < pointer_count; ++n) {
     const uintptr_t first = static_cast<const uintptr_t*>(parameters)[n], end = first + std::abs(spans[n]);
     // An aligned load may hang over an end of a tensor: it cannot reach another page.
-    if (writes ? spans[n] > 0 && at >= first && at + bytes <= end : at + bytes > first && at < end) return;
+    if (writes ? spans[n] > 0 && at >= first && at + bytes <= end : spans[n] && at + bytes > first && at < end) return;
   }
   fail(writes ? "a write outside the outputs" : "a read outside the tensors");
 }

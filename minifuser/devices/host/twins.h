@@ -6,6 +6,7 @@
 static Emulator* emulator;
 
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
@@ -93,8 +94,10 @@ inline unsigned bfloat_bits(float x) { return x != x ? 0x7fff : (float_bits(x) +
 inline unsigned half_pair(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
 inline unsigned bfloat_pair(float low, float high) { return bfloat_bits(low) | bfloat_bits(high) << 16; }
 
+template <class Argument> void call_with(void (*kernel)(Argument), const void* bytes) { kernel(*static_cast<const Argument*>(bytes)); }
+
 #define HOST_ENTRY(name) \
   extern "C" void host_##name(Emulator* running, const void* parameters) { \
     emulator = running; \
-    name(*static_cast<const Params*>(parameters)); \
+    call_with(name, parameters); \
   }

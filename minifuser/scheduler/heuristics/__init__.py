@@ -14,9 +14,12 @@ from minifuser.scheduler.heuristics.nested_rows import nested_rows
 from minifuser.scheduler.heuristics.scanning import scanning
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
-from minifuser.scheduler.schedule import Schedule
+from minifuser.scheduler.schedule import Schedule, Streamed, Tabled
 
-__all__ = ["pick_schedule"]
+__all__ = ["pick_for_batch", "pick_schedule"]
+
+LONG_ROW = 1 << 24  # elements: enough to fill any device
+BATCH_ITEMS = 2  # a block's search of the table is spread over more bytes
 
 
 @lru_cache(maxsize=4096)
@@ -36,3 +39,11 @@ def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
     else:
         family = along_rows if traits.columns_contiguous else across_rows
     return next(each for each in family(problem, device) if why_illegal(each, problem, device) is None)
+
+
+def pick_for_batch(problem: Problem, device: DeviceModel) -> Schedule:
+    """Dense tensors of all sizes get one schedule, and so can share a launch."""
+    large = problem._replace(width=LONG_ROW) if problem.rows == 1 else problem
+    if not isinstance((picked := pick_schedule(large, device)).hold, Streamed):
+        return pick_schedule(problem, device)
+    return picked._replace(hold=Tabled()).split(items=max(picked.items, BATCH_ITEMS * (problem.rows == 1)))

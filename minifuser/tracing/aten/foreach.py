@@ -1,9 +1,7 @@
-"""Passes over `_foreach_*` ops. The main one unrolls the chains of which PyTorch would run some op tensor by
-tensor.
+"""Passes over `_foreach_*` ops. The main one unrolls chains of them, so that each tensor's chain fuses.
 
-PyTorch's list ops cost little host time, and stay with it where it can run them as lists. It cannot if
-operands differ in shape, as in the form that Dynamo gives an optimizer. Then one kernel for each tensor, with
-the whole chain fused into it, takes fewer launches and far fewer bytes.
+That pays if the tensors are enough for a batch. It also pays if PyTorch would run some op tensor by tensor,
+as it does where operands differ in shape. A lone list op stays with PyTorch, which moves no more bytes.
 """
 
 import operator
@@ -16,7 +14,16 @@ from torch.fx.node import map_arg
 
 from minifuser.tracing.aten.edits import erase_unused, insert_traced
 from minifuser.tracing.aten.fallbacks import is_fusable_tensor
-from minifuser.tracing.aten.nodes import aten, first_operand, is_view, op_name, results, traced
+from minifuser.tracing.aten.nodes import (
+    aten,
+    first_operand,
+    has_fixed_sizes,
+    is_view,
+    op_name,
+    results,
+    traced,
+)
+from minifuser.tracing.aten.regions import MIN_ALIKE
 from minifuser.tracing.aten.rules import POINTWISE, find_rule
 
 _PREFIX = "aten._foreach_"
@@ -65,7 +72,9 @@ def _list_op(items: Any, op: Any) -> Node | None:
 
 def unroll_foreach(graph: Graph, on_cpu: bool) -> None:
     candidates = {node for node in graph.nodes if _can_unroll(node, on_cpu)}
-    chain = [node for node in candidates if _launches_for_each_tensor(node)]
+    chain = [
+        node for node in candidates if _launches_for_each_tensor(node) or _starts_batch(node, candidates)
+    ]
     chosen = set(chain)
     for node in chain:
         producers = (first_operand(x) for x in node.all_input_nodes if x.target is operator.getitem)
@@ -75,6 +84,11 @@ def unroll_foreach(graph: Graph, on_cpu: bool) -> None:
         chosen |= found
     for node in [node for node in graph.nodes if node in chosen]:
         _unroll(node)
+
+
+def _starts_batch(node: Node, candidates: set[Node]) -> bool:
+    is_many = sum(x.ndim > 0 for x in results(node)) >= MIN_ALIKE and has_fixed_sizes(node)
+    return is_many and any(user in candidates for item in node.users for user in item.users)
 
 
 def _can_unroll(node: Node, on_cpu: bool) -> bool:

@@ -154,6 +154,10 @@ def static(size: int | torch.SymInt) -> int | None:
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
+def has_fixed_sizes(node: Node) -> bool:
+    return all(static(size) is not None for x in results(node) for size in (*x.shape, *x.stride()))
+
+
 def tensor_bytes(tensor: torch.Tensor) -> int:
     return int(math.prod(map(typical, tensor.shape))) * tensor.itemsize
 

@@ -16,14 +16,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 from minifuser.bounded import remember
+from minifuser.compiler.pipeline import Heuristic
 from minifuser.counters import counts
 from minifuser.errors import FusionError
 from minifuser.ir.fusion import FusionGuard, makeConcreteTensor
 from minifuser.ir.verifier import size_scalars
 from minifuser.options import Options
+from minifuser.runtime.batch import Batch, Member
 from minifuser.runtime.executor import Executor, compile_ahead
+from minifuser.scheduler.heuristics import pick_for_batch, pick_schedule
 from minifuser.specialize.signature import Context, Signature
 from minifuser.tracing.aten import nodes
+from minifuser.tracing.aten.batches import batch_regions
 from minifuser.tracing.aten.draws import seed_draws
 from minifuser.tracing.aten.fallbacks import FLEX_ATTENTION, Fallback, classify
 from minifuser.tracing.aten.foreach import restore_lerps, unroll_foreach
@@ -54,7 +58,7 @@ _BINDINGS: dict[Any, Any] = {
 _CALLING_BODIES = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
-_executors: dict[tuple[str, Options], Executor] = {}
+_executors: dict[tuple[str, Options, Heuristic], Executor] = {}
 _sharing = threading.Lock()
 
 
@@ -104,7 +108,7 @@ def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Seq
         if any(each.reason == FLEX_ATTENTION for each in fallbacks.values()):
             warnings.warn(f"flex_attention runs unfused: {FLEX_ATTENTION}", stacklevel=1)
         module.recompile()
-        steps = plan_steps(module.graph, fusable, fallbacks)
+        steps = batch_regions(module.graph, plan_steps(module.graph, fusable, fallbacks))
         placeholders = module.graph.find_nodes(op="placeholder")
         reuse = find_reuse(module.graph, steps, {placeholders[position] for position in donated})
         prepared = [_prepare_with_reuse(x, reuse, options) if isinstance(x, Region) else x for x in steps]
@@ -168,9 +172,11 @@ def _prepare(region: Region, reused: dict[Node, Node], options: Options) -> Call
         anchors.append(torch.empty(0, dtype=torch.uint8, device=region.device))  # says where to run
         with FusionGuard(fusion):
             fusion.addInput(makeConcreteTensor([0], torch.uint8))
-    key = str(fusion), options  # repeated layers print alike, and so are planned once
+    heuristic = pick_schedule if region.batch is None else pick_for_batch
+    key = str(fusion), options, heuristic  # repeated layers print alike, and so are planned once
     with _sharing:
-        executor = _executors.get(key) or remember(_executors, key, Executor(fusion, options), MAX_EXECUTORS)
+        if (executor := _executors.get(key)) is None:
+            executor = remember(_executors, key, Executor(fusion, options, heuristic), MAX_EXECUTORS)
     entries = tuple(map(describe_traced, [*map(traced, inputs), *anchors]))
     is_known = all(entries[position][1] is not None for position in size_scalars(fusion))
     signature = (entries, Context(region.device, frozenset())) if is_known else None
@@ -192,13 +198,15 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
     graph.call_method("clear", (arguments,))
     if plan.fallbacks:
         graph.call_function(_count_fallbacks, (len(plan.fallbacks),))
-    for step in plan.steps:
-        if isinstance(step, Call):
-            outputs = graph.call_function(_runner(step), ([names[node] for node in step.inputs],))
-            for position, node in enumerate(x for x in step.region.outputs if x not in step.reused):
+    for step in _in_batches(plan.steps):
+        if isinstance(step, list):
+            inputs = {x: n for n, x in enumerate(dict.fromkeys(x for call in step for x in call.inputs))}
+            outputs = graph.call_function(_runner(step, inputs), ([names[node] for node in inputs],))
+            fresh = (x for call in step for x in call.region.outputs if x not in call.reused)
+            for position, node in enumerate(fresh):
                 output = graph.call_function(operator.getitem, (outputs, position))
                 names[node] = _restride(output, traced(node))
-            for node, target in step.reused.items():
+            for node, target in (pair for call in step for pair in call.reused.items()):
                 names[node] = names[target]
                 if not nodes.same_elements(traced(node), traced(target)):
                     names[node] = graph.call_method("view", (names[node], [*map(static, traced(node).shape)]))
@@ -234,8 +242,25 @@ class _Body(torch.nn.Module):
         return self.run(list(arguments))
 
 
-def _runner(call: Call) -> Callable[[list[Any]], list[torch.Tensor]]:
-    run, anchors = call.executor.run, call.anchors
+def _in_batches(steps: Sequence[Node | Call]) -> list[Node | list[Call]]:
+    """A call that is in no batch is alone in its list."""
+    grouped: list[Node | list[Call]] = []
+    batches: dict[int | None, list[Call]] = {}
+    for step in steps:
+        if isinstance(step, Node):
+            grouped.append(step)
+        elif step.region.batch is not None and step.region.batch in batches:
+            batches[step.region.batch].append(step)
+        else:
+            batches[step.region.batch] = [step]
+            grouped.append(batches[step.region.batch])
+    return grouped
+
+
+def _runner(calls: list[Call], inputs: dict[Node, int]) -> Callable[[list[Any]], list[torch.Tensor]]:
+    if len(calls) > 1:
+        return Batch([Member(call.executor, [inputs[x] for x in call.inputs]) for call in calls]).run
+    run, anchors = calls[0].executor.run, calls[0].anchors
     return (lambda inputs: run([*inputs, *anchors])) if anchors else run
 
 

@@ -21,9 +21,11 @@ from minifuser.tracing.aten.nodes import (
     ROUNDED,
     SAVED,
     UNROUNDED,
+    aten,
     bases,
     byte_count,
     first_operand,
+    has_fixed_sizes,
     is_check,
     is_effect,
     is_view,
@@ -40,7 +42,12 @@ from minifuser.tracing.aten.recipes import bytes_read, cone, is_pointwise, recip
 LOOKAHEAD = 4  # PyTorch ops that work may move ahead of: a linear layer's backward pass fits
 MAX_HELD = 4  # a value stops waiting once it keeps this many times its own bytes alive
 MAX_HELD_INSTEAD = 9 / 8  # of a value's bytes, by not storing it: room for a bias beside a tensor of its size
+MIN_ALIKE = 6  # pieces of work that are worth a batch
+SMALL_CAST_BYTES = 64 << 10  # of a result that may be made early though nothing saves it
+MAX_WAITING_CASTS = 128 << 20  # bytes read and written: by then, one more launch costs little
 MAX_JOINT_UPDATES = 16  # of inputs; more would not fit one kernel, so each gets a region, and like ones share
+
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Region:
     device: torch.device
     # Those that are read back from memory elsewhere. All readers of a half value must see the same bits.
     rounded: set[Node]
+    batch: int | None = None  # see batches.py
 
 
 def plan_steps(graph: Graph, fusable: set[Node], computing: Iterable[Node]) -> list[Node | Region]:
@@ -77,6 +85,18 @@ class _Planner:
         self.written = written_memory(graph, self.memory)
         # The values that PyTorch reads, directly or through views.
         self.wanted = {self._base(node) for node in fusable if not fusable.issuperset(node.users)}
+        casts = [node for node in graph.nodes if self._is_cast(node)]
+        self.weight_casts = {
+            x
+            for x in casts
+            if (source := self.memory[first_operand(x)]).op == "placeholder" and source not in self.written
+            if self._base(first_operand(x)) is source
+            if x in self.returned or 0 < byte_count(x) <= SMALL_CAST_BYTES
+        }
+        late = [
+            x for x in casts if self.readers.get(x) == [graph.output_node()] and x not in self.weight_casts
+        ]
+        self.late_casts = set(late if len(late) >= MIN_ALIKE else ())
         self.steps: list[Node | Region] = []
         self.stored: set[Node] = set()  # has a tensor or a number at run time
         self.computed: set[Node] = set()  # was part of a region, stored or not
@@ -133,10 +153,35 @@ class _Planner:
                 needed += waiting
             if needed := [x for x in needed if x not in self.stored and not self._is_finished(x)]:
                 returned = [x for x in waiting if self.memory[x] in self.returned and x not in self.computed]
-                self._flush(needed + returned, now)
+                self._flush(needed + self._early_casts(needed, now) + self._unless_waiting(returned), now)
             if node not in self.fusable:
                 self._run_in_torch(node)
         return self.steps
+
+    def _is_cast(self, node: Node) -> bool:
+        """Of a whole tensor in memory, for PyTorch alone."""
+        if node not in self.fusable or node.target not in _CASTS or not has_fixed_sizes(node):
+            return False
+        source = self._base(first_operand(node))
+        return source not in self.fusable and self.fusable.isdisjoint(self.readers.get(node, ()))
+
+    def _early_casts(self, needed: list[Node], now: int) -> list[Node]:
+        """The first cast of a weight takes the others along, for one launch."""
+        if self.weight_casts.isdisjoint(self.memory[x] for x in needed):
+            return []
+        end = min(self._next(self.barriers, now), self._next(self.checks, now))
+        early = sorted(
+            (x for x in self.weight_casts if self.position[x] < end), key=self.position.__getitem__
+        )
+        self.weight_casts.difference_update(early)
+        return [x for x in early if x not in self.computed] if len(early) >= MIN_ALIKE else []
+
+    def _unless_waiting(self, returned: list[Node]) -> list[Node]:
+        """The casts of weights' gradients wait for each other, for one launch."""
+        casts = self.late_casts.intersection(self.memory[x] for x in returned)
+        if sum(byte_count(x) + byte_count(first_operand(x)) for x in casts) >= MAX_WAITING_CASTS:
+            return returned
+        return [x for x in returned if self.memory[x] not in casts]
 
     def _flush_updates_apart(self, updates: list[Node], now: int) -> None:
         """The one whose value comes last goes first, and takes along those that it computes on the way."""

@@ -105,7 +105,7 @@ def test_a_resize_and_its_gradient_run_whole(mode, shape, dynamic):
 
 @pytest.mark.parametrize(
     ("function", "left_to_pytorch"),
-    [(lambda x: (x.prod(1), x[0].prod()), 0), (lambda x: x.cumprod(1), 2)],
+    [(lambda x: (x.prod(1), x[0].prod()), 0), (lambda x: x.cumprod(1), 1)],
     ids=["prod", "cumprod"],
 )
 def test_the_gradient_of_a_product_takes_no_more_scans_than_eagers(function, left_to_pytorch):

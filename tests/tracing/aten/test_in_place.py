@@ -1,7 +1,5 @@
 """An update touches only what it writes, unless something still needs the old values."""
 
-import copy
-
 import pytest
 import torch
 from torch.nn import functional
@@ -11,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import minifuser as mf
 from minifuser.tracing.aten import in_place
 from tests.support import DEVICE
-from tests.support.tracing import counted, lenient, strict, tracers, values
+from tests.support.tracing import check_with_inputs, counted, lenient, strict, tracers, values
 
 
 @torch.library.custom_op("minifuser_tests::store", mutates_args=["cache"])
@@ -49,11 +47,6 @@ WRITES = {
 
 def decoding_inputs():
     return values(2, 3, 64, 4), torch.tensor([9, 2], device=DEVICE), values(2, 3, 2, 4, seed=1)
-
-
-def check_with_inputs(compiled, function, inputs):
-    ours, theirs = (copy.deepcopy(inputs) for _ in range(2))
-    torch.testing.assert_close([compiled(*ours), ours], [function(*theirs), theirs])
 
 
 class LargestResult(TorchDispatchMode):
@@ -322,9 +315,9 @@ def test_a_large_result_is_finished_in_place(function, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "options", "launches"),
     [
-        (torch.optim.AdamW, {}, 7),
-        (torch.optim.Adam, {"amsgrad": True}, 7),
-        (torch.optim.SGD, {"momentum": 0.9}, 0),
+        (torch.optim.AdamW, {}, 1),
+        (torch.optim.Adam, {"amsgrad": True}, 1),
+        (torch.optim.SGD, {"momentum": 0.9}, 1),
     ],
 )
 def test_optimizer_steps(kind, options, launches):

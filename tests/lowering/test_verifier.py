@@ -63,7 +63,7 @@ FAULTS = {
     "Sum does not offer": lambda b: changed(b, "field", lambda _: {"detail": "peak"}),
     "whole levels": lambda b: changed(b, "reduce", lambda _: {"over": frozenset(b.axes)}),
     "to one address": lambda b: changed(b, "store", lambda _: {"index": b.columns[0].expr}),
-    "`scan` has no row in the table TYPINGS": lambda b: changed(b, "mul", lambda _: {"op": "scan"}),
+    "`sort` has no row in the table TYPINGS": lambda b: changed(b, "mul", lambda _: {"op": "sort"}),
     "`Median` has no row in the table COMBINERS": lambda b: changed(
         b, "reduce", lambda _: {"detail": "Median"}
     ),

@@ -4,8 +4,9 @@ With c and m constant along the row:
 
     sum(a + c * (v - m)) = sum(a) + c * sum(v - m)
 
-Autograd gives that form to every norm that is spelled out. The terms must be centred, and c must come from
-sums. Other terms, such as those scaled by their maximum, might overflow where their multiples do not.
+Autograd gives that form to every norm that is spelled out. There c comes from a sum over multiples of
+the same v - m, and only that case is taken. Other terms, such as those scaled by their maximum, might
+overflow where their multiples do not; and if m is no mean, the two sums may be large and cancel.
 """
 
 from dataclasses import replace
@@ -37,20 +38,26 @@ def _with(body: Body, total: Scalar, value: Scalar) -> Body:
     return body.rewrite(change)
 
 
+def _is_centred(body: Body, x: Scalar) -> bool:
+    """A backward pass loads the mean that its forward pass saved."""
+    return x.op == "sub" and body.per_row(mean := x.operands[1]) and bool(mean.axes)
+
+
 def _factored(body: Body, total: Scalar) -> Scalar | None:
     late = body.depths[total] - 1
-    if any(
-        x.op == "reduce" and x.detail != "Sum" for x in topological(total.operands) if body.depths[x] == late
-    ):
+    awaited = [x for x in topological(total.operands) if x.op == "reduce" and body.depths[x] == late]
+    if not awaited or any(x.detail != "Sum" for x in awaited):
         return None
+    centred = set.intersection(
+        *({x for x in topological(y.operands) if _is_centred(body, x)} for y in awaited)
+    )
 
     def is_factor(x: Scalar) -> bool:
         return body.per_row(x) and (not body.runs_over_bundle(total) or is_common(body, x))
 
     @cache
     def summed(x: Scalar, steps: int, is_scaled: bool) -> Scalar | None:
-        is_centred = x.op == "sub" and body.per_row(x.operands[1])
-        if body.depths[x] < late and (is_centred or not is_scaled):
+        if body.depths[x] < late and (x in centred or not is_scaled):
             return Scalar("field", x.dtype, (replace(total, operands=(x,)),), "value")
         factors = list(filter(is_factor, x.operands))
         if not steps or len(factors) != (x.op == "mul") or x.op not in ("add", "sub", "neg", "mul"):

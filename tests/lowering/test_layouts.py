@@ -248,13 +248,14 @@ def test_padded_runs_leave_their_neighbours_alone(any_size):
 def test_a_sum_waits_for_no_factor_of_its_centred_terms():
     def exchanges(term):
         def fused(x, mean):
-            return x - mf.sum(term(x, mean) * mf.sum(x * x, 1, True), 1, True)
+            centred = term(x, mean)
+            return x - mf.sum(centred * mf.sum(x * centred, 1, True), 1, True)
 
         return problem_of(build(fused, inputs), inputs).traits.exchanges
 
     inputs = [randn(4, 40), randn(4, 1)]
     assert exchanges(lambda x, mean: x - mean) == 1
-    assert exchanges(lambda x, _: x) == 2
+    assert exchanges(lambda x, _: x) == exchanges(lambda x, _: x - 1) == 2
 
 
 def test_a_sum_of_scaled_terms_does_not_overflow():
@@ -262,6 +263,16 @@ def test_a_sum_of_scaled_terms_does_not_overflow():
         return ops.sum((x - shift) * (1 / ops.amax(x, 1, True)), 1)
 
     inputs = [torch.linspace(0, 1e37, 4000).view(2, -1), randn(2, 1)]
+    check(lambda *xs: formula(mf, *xs), lambda *xs: formula(torch, *xs), inputs)
+
+
+@pytest.mark.parametrize("total", ["amax", "sum"])
+def test_terms_that_cancel_one_by_one_are_not_summed_apart(total):
+    def formula(ops, x, y, shift):
+        return ops.sum(y - (x - shift) * (getattr(ops, total)(x, 1, True) > 0).to(torch.float32), 1)
+
+    x = randn(4, 4096) + 1000
+    inputs = [x, x - 0.5 + randn(4, 4096) / 100, torch.full((4, 1), 0.5)]
     check(lambda *xs: formula(mf, *xs), lambda *xs: formula(torch, *xs), inputs)
 
 

@@ -107,8 +107,8 @@ def test_every_bundle_has_a_legal_schedule(any_size, model):
         signature = describe([x], ()), Context(x.device, frozenset())
         program = build_program(build(fused, [x]), signature, model, pick_schedule, mf.Options())
         (schedule,), (traits,) = program.schedules(program.bind(signature)), program.traits
-        assert traits.bundle == (run if run * x.itemsize % 128 else 1)
-        assert schedule.slots % traits.bundle == 0
+        assert traits.bundle == (run if run * x.itemsize % 128 or traits.transposed else 1)
+        assert schedule.tile_rows(traits) % traits.bundle == 0
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class Settings:
     forwards: int = 1  # on the same inputs, before one backward
     checkpoint: str | None = None  # around the compiled function: "reentrant" or "non-reentrant"
     memory_budget: float = 1.0
-    reuse: bool = False  # of buffers, however small
+    reuse: bool = False  # of buffers, however small; and batches, however few their pieces
     dynamic: bool | None = None
     linear: bool = False  # in x and y, with draws that are not returned
     emulated: bool = False  # without a GPU: real kernels, not the reference evaluator
@@ -277,6 +277,8 @@ def _configured(settings):
         enter(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         if settings.reuse:
             enter(mock.patch("minifuser.tracing.aten.reuse.MIN_BYTES", 0))
+            for module in ("batches", "foreach", "regions"):
+                enter(mock.patch(f"minifuser.tracing.aten.{module}.MIN_ALIKE", 2))
         if DEVICE == "cpu":
             enter(mf.emulate())
         if DEVICE == "cpu" and not settings.emulated:

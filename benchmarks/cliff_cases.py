@@ -206,6 +206,9 @@ WINDOWS = {
     "avg_pool2d 3": lambda x: F.avg_pool2d(x, 3, 1, 1),
     "avg_pool3d": lambda volume: F.avg_pool3d(volume, 2),
     "lp_pool2d": lambda x: F.lp_pool2d(x, 2, 2),
+    "avg_pool2d 3 twice": lambda x: F.avg_pool2d(F.avg_pool2d(F.gelu(x), 3, 1, 1), 3, 1, 1),
+    "max_pool2d 5": lambda x: F.max_pool2d(x, 5, 1, 2),
+    "max_pool2d 5 twice": lambda x: F.max_pool2d(F.max_pool2d(x, 5, 1, 2), 5, 1, 2),
     "adaptive_avg_pool2d 1": lambda x: F.adaptive_avg_pool2d(x, 1),
     "adaptive_avg_pool2d 7": lambda x: F.adaptive_avg_pool2d(x, 7),
     "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x, 4),
@@ -294,7 +297,7 @@ SCANS_AND_SORTS = {
     "diff": lambda x: x.diff(),
     "sort": lambda rows: tuple(rows.sort(dim=1, stable=True)),
     "argsort": lambda buffer: buffer.argsort(dim=1, stable=True),
-    "topk": lambda rows: rows.topk(8).values,
+    "topk": lambda rows: rows.topk(8).values.sum(-1),  # the order of equal values is not specified
     "bucketize": lambda buffer, mean: torch.bucketize(buffer, mean.cumsum(0)),
     "unique": lambda column_picks: column_picks.unique(),
 }

@@ -47,7 +47,8 @@ def relative_error(actual, expected, random=False):
 
 def widened(x):
     wide = {2: torch.float32, 4: torch.float64}.get(x.itemsize) if x.is_floating_point() else None
-    return x.detach().to(wide or x.dtype).requires_grad_(x.requires_grad)
+    # Contiguous, since torch 2.11's channels-last gradient of a padded avg_pool2d is wrong on CUDA.
+    return x.detach().to(wide or x.dtype).contiguous().requires_grad_(x.requires_grad)
 
 
 @functools.cache

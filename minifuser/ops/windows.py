@@ -19,7 +19,7 @@ from minifuser.ir.primitives import convert, require, take_slice
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value
 from minifuser.ops.checks import floating, widen
-from minifuser.ops.creation import positions
+from minifuser.ops.creation import full, positions
 from minifuser.ops.joins import pad
 from minifuser.ops.pointwise import add, clamp, isnan, logical_and, logical_or, maximum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
@@ -119,18 +119,18 @@ def max_pool(op: str, x: Value, windows: Sequence[Window]) -> tuple[Value, Value
     top, tap, inner = x, None, 1
     for window in reversed(windows):
         values = _taps(top, window, -math.inf)
-        earlier = [0] * window.size if tap is None else _taps(tap, window, 0)
+        earlier = [full((), 0, torch.int32)] * window.size if tap is None else _taps(tap, window, 0)
         # Padding never wins, not even over -inf.
         first: Operand = 0
         if window.padding:
             first = _undilated(window.dilation - 1 - _starts(window, x.shape[window.dim]), window)
-        top, tap = values[0], add(earlier[0], 0)
+        top, tap = values[0], earlier[0]
         for n in range(1, window.size):
             wins = (values[n] > top) | isnan(values[n])
             if window.padding > (n - 1) * window.dilation:
                 wins = wins | (first == n)
-            top, tap = maximum(top, values[n]), where(wins, add(earlier[n], n * inner), tap)
-        tap, inner = primitives.expand(convert(tap, torch.int32), top.shape), inner * window.size
+            top, tap = maximum(top, values[n]), where(wins, earlier[n] + n * inner, tap)
+        tap, inner = primitives.expand(tap, top.shape), inner * window.size
     assert tap is not None
     return top, tap.to(torch.uint8)
 

@@ -18,6 +18,7 @@ from minifuser.lowering.inplace import can_write_in_place
 from minifuser.lowering.refusal import Refusal
 from minifuser.scheduler import cuts
 from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.overlaps import ROOTS, overlapped_values
 from minifuser.scheduler.regrouping import join_neighbours, write_later
 from minifuser.scheduler.segments import (
     UNRELATED,
@@ -48,7 +49,8 @@ def segment(
     offer another graph with the same results. The cheapest comes back, with its segments."""
 
     def cut(graph: ConcreteGraph) -> list[Segment]:
-        return _Segmenter(graph, SegmentBuilder(graph, device, lower, broadcast_later(graph))).run()
+        build = SegmentBuilder(graph, device, lower, broadcast_later(graph), set(overlapped_values(graph)))
+        return _Segmenter(graph, build).run()
 
     segments = cut(graph)
     for regroup in regroupings:
@@ -106,7 +108,7 @@ class _Segmenter:
         waiting: dict[Node, list[Node]] = {}
         order = {node: position for position, node in enumerate(nodes)}
         unrelated: set[Node] = set()  # spares a chain of waiting outputs from walking it once for each
-        for root in (node for node in nodes if node.op in ("reduce", "scan", "output")):
+        for root in (node for node in nodes if node.op in ROOTS or node in self.build.overlapped):
             value = root.operands[0]
             may_wait = root.op == "output" and value in consumed and value not in self.seen_by
             cone = topological([root], lambda x: x in unrelated or x in self.owner) if may_wait else []

@@ -73,11 +73,16 @@ class SegmentBuilder:
     device: DeviceModel
     lower: Lowering
     spread: Container[Node]  # see `broadcast_later`
+    overlapped: Container[Node]  # see `overlapped_values`
 
     def __call__(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
         """Raises `Refusal` if that is no kernel, or a poor one."""
         if not targets:
             return Segment({}, {}, [], Body.over((), (), stores=()))
+        reached = topological(targets, sources.__contains__)
+        computed = [node for node in reached if node not in sources]
+        if self.overlapped and _slices_any(computed, self.overlapped):
+            raise Refusal("its overlapping slices would compute each element of a value many times")
         body = self.lower(self.graph, targets, sources)
         spread = [store for node, store in zip(targets, body.stores, strict=True) if node in self.spread]
         if body.trailing:
@@ -86,9 +91,17 @@ class SegmentBuilder:
             _check_bundle(body, spread, self.graph.facts, self.device)
         if body.totals and scatters_stores(body, self.graph.facts):
             raise Refusal("it lies in memory in another order than the rows that the kernel reduces")
-        reached = topological(targets, sources.__contains__)
         loaded = {node: sources[node] for node in reached if node in sources}
-        return Segment(targets, loaded, [node for node in reached if node not in sources], body)
+        return Segment(targets, loaded, computed, body)
+
+
+def _slices_any(nodes: list[Node], values: Container[Node]) -> bool:
+    """Whether one of `nodes`, which are in order, slices what comes from one that is among `values`."""
+    derived: set[Node] = set()
+    for node in nodes:
+        if node in values or not derived.isdisjoint(node.operands):
+            derived.add(node)
+    return any(node.op == "take_slice" for node in derived)
 
 
 def _check_trailing(body: Body, spread: list[Scalar], facts: Facts, device: DeviceModel) -> None:

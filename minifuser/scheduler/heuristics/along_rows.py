@@ -25,11 +25,12 @@ from minifuser.scheduler.heuristics.sizing import (
     natural_bytes,
     vector_bytes,
 )
-from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.schedule import Registers, Resident, Schedule, Shared, Shifted, Streamed, cluster_of
 from minifuser.specialize.signature import VECTOR_BYTES
 
 POINTWISE_ITEMS = 4  # more only make fewer blocks
+MAX_ITEM_BYTES = 400  # of loads: they leave a thread registers to compute in
 HEAVY_OPS, HEAVY_ITEMS = 2, 3  # with so many costly ops, a thread has work while its later loads arrive
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers
 # The widths up to which a span beats narrow accesses: in vectors, or in elements by those accesses' bytes
@@ -50,13 +51,16 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     traits, threads = problem.traits, 2 * SMALL_BLOCK
     if traits.transposed:
         # Each thread turns a square in its registers; a warp covers whole sectors both ways.
-        vector, row_vector = traits.natural_vector, traits.natural_row_vector
+        whole = Schedule().split(vector=traits.natural_vector, row_vector=traits.natural_row_vector)
+        vector, row_vector = (fitting := _fitting(traits, whole)).vector, fitting.row_vector
         most_lanes = 8 if vector * row_vector > SQUARE_ELEMENTS else 16
         lanes = min(most_lanes, ceil_power(-(-problem.width // vector)))
-        items = clamp(SQUARE_ELEMENTS // (vector * row_vector), 1, POINTWISE_ITEMS)
+        items = clamp(SQUARE_ELEMENTS // (whole.vector * whole.row_vector), 1, POINTWISE_ITEMS)
         squares = Schedule(hold=Streamed(), blocks_per_sm=1).split(vector=vector, row_vector=row_vector)
         yield squares.split(lanes=lanes, teams=16 * most_lanes // lanes, items=items)
     base = choose_vectors(problem)._replace(hold=Streamed())
+    if not base.across_rows and base.mover != Shifted():
+        base = _fitting(traits, base)
     if base.across_rows:  # a folded run; see lowering/short_runs.py
         yield base.split(lanes=SMALL_BLOCK // WARP, teams=WARP, items=POINTWISE_ITEMS)
     elif traits.columns_contiguous and not traits.transposed:
@@ -70,6 +74,17 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     fewest = max(4, SECTOR_BYTES // vector_bytes(traits, base))
     lanes = threads if problem.rows == 1 else clamp(floor_power(count // (4 * items)), fewest, threads)
     yield base.split(lanes=lanes, teams=threads // lanes, items=min(items, -(-count // lanes)))
+
+
+def _fitting(traits: Traits, s: Schedule) -> Schedule:
+    """Narrower vectors, if an item has so many loads that they would spill."""
+    while item_bytes(traits.streamed, s) > MAX_ITEM_BYTES and max(s.vector, s.row_vector) > 2:
+        s = (
+            s.split(vector=s.vector // 2)
+            if s.vector > s.row_vector
+            else s.split(row_vector=s.row_vector // 2)
+        )
+    return s
 
 
 def _spans(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import minifuser as mf
 from tests.support import to_device
 from tests.support.tracing import check_compiled, counted, lenient, results_and_gradients, values
 
@@ -93,3 +94,19 @@ def test_a_max_pool_that_cannot_fuse_is_still_right(monkeypatch):
     with counted() as growth:
         check_compiled(lenient(pool), pool, [torch.randn(2, 3, 9, 8, requires_grad=True)])
     assert growth.fallbacks == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x: F.max_pool2d((x * 2 + 1).relu(), 3, 2, 1), 1),
+        (lambda x: F.avg_pool2d(F.gelu(x), 2), 1),
+        (lambda x: F.avg_pool2d(F.gelu(x), 3, 1, 1), 2),
+        (lambda x: F.max_pool2d(F.max_pool2d(F.max_pool2d(x, 3, 1, 1), 3, 1, 1), 3, 1, 1), 3),
+    ],
+    ids=["light", "no overlap", "heavy", "chained"],
+)
+def test_what_overlapping_windows_would_repeat_too_often_is_stored(function, kernels):
+    x = values(1, 2, 32, 32)
+    assert mf.explain(function, x).groups[0].kernels().launches == kernels
+    check_fused(function, x.requires_grad_())

@@ -16,6 +16,7 @@ from minifuser.specialize.signature import VECTOR_BYTES
 
 ACCESSES = ("load", "store", "random")
 SECTOR_BYTES = 32  # the least that memory moves
+SKIPS = range(2, 9)  # the strides at which neighbouring threads still share a sector
 MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end
 MAX_TEAMS, MAX_ROW_VECTOR = 512, 8  # of a block that holds a bundle
 INDEX_LIMIT = 2**31 - 2**26  # leaves room for the threads that lie past the end of a row or of the rows
@@ -31,6 +32,7 @@ class Access:
     along_columns: int
     in_phase: bool  # aligned wherever `Arrangement.phase` is
     can_realign: bool  # a load of neighbouring columns, whatever their alignment
+    skips: bool  # neighbouring columns are a few elements apart
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
             _run_length(access, columns, column_divisor, facts),
             lead is not None and access.index == lead.index and _is_aligned_and_whole(access, facts),
             access.op == "load" and bool(columns) and _is_unit_stride(access, columns[-1]),
+            bool(columns) and indexing.linear_form(access.index).get(columns[-1]) in SKIPS,
         )
         for access in body.having(*ACCESSES)
     }

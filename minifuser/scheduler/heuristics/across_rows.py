@@ -35,6 +35,7 @@ from minifuser.scheduler.schedule import Registers, Reread, Schedule, Shared
 
 LIGHT_STATE_BYTES = 32  # of a thread's accumulators, that leave it few enough registers for the largest block
 MAX_UNALIGNED_TEAMS = 256  # each end of an unaligned tile splits a sector, so it should be wide
+FULL_SM_ITEMS = 4  # loads in flight that fit the registers of a thread on a full SM
 MANY_TILES = 8  # for each SM, so that the last ones leave few SMs idle
 WELL_FILLED = 0.9  # the share of the teams of a few tiles that must have a row
 
@@ -62,8 +63,9 @@ def across_rows(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     light = traits.row_state_bytes * base.row_vector <= LIGHT_STATE_BYTES and traits.reading_laps == 1
     threads = MAX_THREADS if light else LARGE_BLOCK
     teams = min(max(2 * teams, WARP // 2), WARP, ceil_power(row_vectors))
-    if base.row_vector == 1 and row_vectors >= MANY_TILES * device.sms * MAX_UNALIGNED_TEAMS // 2:
-        teams = MAX_UNALIGNED_TEAMS // 2
+    if light and base.row_vector == 1 and row_vectors >= MANY_TILES * device.sms * 2 * WARP:
+        wide = rereading(problem, device, base.split(lanes=threads // (2 * WARP), teams=2 * WARP))
+        yield from (each.split(items=min(each.items, FULL_SM_ITEMS)) for each in wide)
     stepping = _evenly(problem, device, base.split(lanes=threads // teams, teams=teams))
     if traits.reading_laps == 1 and not fills_device(problem, device, stepping):
         yield from held_tiles(problem, device)  # many small blocks end together

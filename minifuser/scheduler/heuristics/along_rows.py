@@ -26,11 +26,13 @@ from minifuser.scheduler.heuristics.sizing import (
     vector_bytes,
 )
 from minifuser.scheduler.problem import Problem, Traits
+from minifuser.scheduler.resources import WORD_BYTES
 from minifuser.scheduler.schedule import Registers, Resident, Schedule, Shared, Shifted, Streamed, cluster_of
 from minifuser.specialize.signature import VECTOR_BYTES
 
 POINTWISE_ITEMS = 4  # more only make fewer blocks
 MAX_ITEM_BYTES = 400  # of loads: they leave a thread registers to compute in
+MANY_SKIPPING = 8  # such loads take an element each, so a thread's vector only spreads them over more sectors
 HEAVY_OPS, HEAVY_ITEMS = 2, 3  # with so many costly ops, a thread has work while its later loads arrive
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers
 # The widths up to which a span beats narrow accesses: in vectors, or in elements by those accesses' bytes
@@ -65,6 +67,10 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
         yield base.split(lanes=SMALL_BLOCK // WARP, teams=WARP, items=POINTWISE_ITEMS)
     elif traits.columns_contiguous and not traits.transposed:
         yield from _spans(problem, device)
+    skipping = [x for x in traits.streamed if x.skips]
+    if len(skipping) >= MANY_SKIPPING and base.mover != Shifted() and problem.rows == 1:
+        vector = clamp(WORD_BYTES // skipping[0].itemsize, 1, base.vector)
+        yield base.split(lanes=SMALL_BLOCK, items=2, vector=vector)
     count = base.vectors_in(problem.width)
     fills_device = problem.rows * count >= device.sms * device.threads_per_sm
     items = clamp(items_in_flight(traits, base) // 2, 1, POINTWISE_ITEMS) if fills_device else 1

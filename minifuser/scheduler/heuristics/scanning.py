@@ -20,6 +20,7 @@ from minifuser.scheduler.resources import LINE_BYTES
 from minifuser.scheduler.schedule import Reread, Schedule
 
 STATE_BYTES = 128  # of the running totals that one thread has at a time
+VECTOR_ITEMS = 4  # more leave registers for only one block on an SM
 FULL_THREADS = 1024  # on each SM: enough to keep memory busy while some wait at a barrier
 
 
@@ -28,9 +29,11 @@ def scanning(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if traits.columns_contiguous:
         base = Schedule().split(vector=traits.natural_vector)
     else:
-        base = Schedule(fastest="rows").split(row_vector=min(4, traits.natural_row_vector))
+        row_vector = clamp(traits.natural_row_vector, 1, clamp(traits.full_vector // 2, 1, 4))
+        base = Schedule(fastest="rows").split(row_vector=row_vector)
     room = STATE_BYTES // (traits.scan_bytes * base.vector * base.row_vector)
     items = clamp(min(room, 2 * items_in_flight(traits, base)), 1, MAX_STEP_ITEMS)
+    items = min(items, VECTOR_ITEMS) if base.vector * base.row_vector > 1 else items
     row_vectors = -(-problem.rows // base.row_vector)
     covering = ceil_power(-(-base.vectors_in(problem.width) // items))
     filling = ceil_power(-(-device.sms * FULL_THREADS // row_vectors))
@@ -40,12 +43,11 @@ def scanning(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
         lanes = min(covering, filling, LARGE_BLOCK // teams)
         threads = max(SMALL_BLOCK, lanes * teams)
     else:
-        items = min(items, 4) if base.vector > 1 else items
-        covering = ceil_power(-(-base.vectors_in(problem.width) // items))
         lanes = min(max(covering, 2), clamp(filling, MEDIUM_BLOCK, LARGE_BLOCK))
         threads = max(SMALL_BLOCK, lanes)
     held = fit_team(problem, base, lanes, threads)
     if held.items <= items:
         yield held
+    yield held.split(items=items)._replace(hold=Reread(warm=base.across_rows))
     yield held.split(items=items)._replace(hold=Reread())
     yield Schedule(hold=Reread()).split(lanes=WARP)

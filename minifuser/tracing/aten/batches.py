@@ -10,7 +10,15 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from minifuser.tracing.aten.nodes import bases, has_fixed_sizes, is_view, results, writes, written_operands
+from minifuser.tracing.aten.nodes import (
+    bases,
+    has_fixed_sizes,
+    is_single,
+    is_view,
+    results,
+    writes,
+    written_operands,
+)
 from minifuser.tracing.aten.recipes import cone, is_pointwise
 from minifuser.tracing.aten.regions import MIN_ALIKE, Region
 
@@ -60,10 +68,6 @@ def _written(region: Region, memory: Mapping[Node, Node]) -> set[Node]:
     return {memory[x] for node in region.nodes for x in written_operands(node)}
 
 
-def _is_single(node: Node) -> bool:
-    return not any(x.ndim for x in results(node))
-
-
 def _split(region: Region, memory: Mapping[Node, Node]) -> list[Region]:
     """Pieces share only single numbers, such as a learning rate, and each repeats the arithmetic on those."""
     roots = [*region.outputs, *filter(writes, region.nodes)]
@@ -78,11 +82,11 @@ def _split(region: Region, memory: Mapping[Node, Node]) -> list[Region]:
             x = leader[x]
         return x
 
-    shared = {x for x in leaves if _is_single(x) and memory[x] not in written}
+    shared = {x for x in leaves if is_single(x) and memory[x] not in written}
     for leaf in leaves - shared:
         leader[find(leaf)] = find(memory[leaf])
     for node in region.nodes:
-        if _is_single(node) and is_pointwise(node) and shared.issuperset(node.all_input_nodes):
+        if is_single(node) and is_pointwise(node) and shared.issuperset(node.all_input_nodes):
             shared.add(node)
         for operand in set(node.all_input_nodes) - shared:
             leader[find(operand)] = find(node)
@@ -111,7 +115,7 @@ def _independent(regions: Sequence[Region], memory: Mapping[Node, Node]) -> Iter
     for region in regions:
         leaves = _leaves(region)
         own = _written(region, memory) | {memory[x] for x in region.outputs}
-        own |= {memory[x] for x in leaves if not _is_single(x)}
+        own |= {memory[x] for x in leaves if not is_single(x)}
         reads = {memory[x] for x in leaves}
         if not (touched.isdisjoint(own) and owned.isdisjoint(reads)):
             yield wave

@@ -158,6 +158,11 @@ def has_fixed_sizes(node: Node) -> bool:
     return all(static(size) is not None for x in results(node) for size in (*x.shape, *x.stride()))
 
 
+def is_single(node: Node) -> bool:
+    """Whether it is one number, in a tensor or not."""
+    return all(static(x.numel()) == 1 for x in results(node))
+
+
 def tensor_bytes(tensor: torch.Tensor) -> int:
     return int(math.prod(map(typical, tensor.shape))) * tensor.itemsize
 

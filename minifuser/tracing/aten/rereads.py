@@ -26,6 +26,7 @@ from minifuser.tracing.aten.nodes import (
     aten,
     bases,
     byte_count,
+    example,
     first_operand,
     is_view,
     results,
@@ -52,7 +53,7 @@ def spare_rereads(
             node.target is aten._softmax.default
             and node in fusable
             and traced(node).ndim
-            and byte_count(node)
+            and all(map(example, traced(node).shape))  # a maximum needs elements
         ):
             fusable.update(_spell_out_softmax(node))
     return _Refiner(graph, info, saved, fusable, MAX_GROWTH * may_grow).run()

@@ -13,6 +13,7 @@ from minifuser.tracing.aten.nodes import (
     byte_count,
     is_builtin,
     is_dense,
+    is_single,
     misplaced_dims,
     reading,
     results,
@@ -64,6 +65,7 @@ def find_reuse(graph: Graph, steps: Sequence[Node | Region], donated: Collection
             for node in inputs
             if memory[node] in owned and memory[node] not in shared and last_reader[memory[node]] is region
             if uses[memory[node]] == 1 and memory[node] not in written and byte_count(node) >= MIN_BYTES
+            if not is_single(node)  # the regions of a batch may share it
         ]
         for output in (node for node in region.outputs if memory[node] not in shared):
             if (target := next((x for x in dying if _fits(traced(output), traced(x))), None)) is not None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch._inductor import inductor_prims
 
 from minifuser import ops
 from minifuser.errors import GraphError
@@ -244,6 +245,7 @@ POINTWISE: dict[Any, Rule] = {
     aten.zero: lambda x: ops.full(x.shape, 0, x.dtype),
     aten.zeros: lambda shape, dtype: ops.full(shape, 0, dtype),
     aten.zeros_like: lambda x, dtype: ops.full(x.shape, 0, dtype),
+    inductor_prims.fma: lambda x, factor, addend: x * factor + addend,  # Dynamo's form of `addcmul_`
     prims.convert_element_type: convert,
     prims.iota: lambda length, start, step, dtype, **_: ops.iota(length, start, step, dtype),
     one_hot.SCATTER_PICKS: one_hot.scatter_picks,

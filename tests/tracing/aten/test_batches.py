@@ -43,6 +43,15 @@ def test_the_updates_of_many_tensors_are_one_launch(step):
     assert launches_of(strict(step), step, [tensors(0), tensors(1), tensors(2), values()]) == 1
 
 
+def test_an_optimizer_that_loops_with_a_rate_of_one_element():
+    def step(weights, squares, gradients, rate):
+        for weight, square, gradient in zip(weights, squares, gradients, strict=True):
+            square.mul_(square).addcmul_(gradient, gradient, value=0.1)
+            weight.addcdiv_(gradient * rate, square.sqrt() + 1, value=-0.5)
+
+    assert launches_of(strict(step), step, [tensors(0), tensors(1), tensors(2), values(1)]) == 1
+
+
 def test_more_tensors_than_a_table_holds():
     def step(xs):
         for x in xs:

@@ -78,3 +78,13 @@ def test_experts_with_any_count_of_tokens():
             results_and_gradients(compiled, [x, to_device(torch.tensor(choice)), w])
         left = {each.op for each in mf.explain(experts, x, to_device(torch.tensor(choice)), w).fallbacks}
     assert growth.launches and left <= {"aten.nonzero", "aten.mm", "aten.index_add_", "aten._index_put_impl_"}
+
+
+def test_a_softmax_over_the_rows_that_a_mask_leaves():
+    def function(x, mask):
+        return x[mask].softmax(0)
+
+    compiled, x = lenient(function), values(3, 4, grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert compiled(x, to_device(torch.zeros(3, dtype=torch.bool))).shape == (0, 4)
+        check_compiled(compiled, function, [x, to_device(torch.tensor([True, False, True]))], largest_term=8)

@@ -7,10 +7,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import minifuser as mf
 from tests.support import to_device
-from tests.support.tracing import check_compiled, counted, lenient, results_and_gradients, values
+from tests.support.tracing import check_compiled, counted, lenient, results_and_gradients, tracers, values
 
 COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 5
 
@@ -110,3 +111,14 @@ def test_what_overlapping_windows_would_repeat_too_often_is_stored(function, ker
     x = values(1, 2, 32, 32)
     assert mf.explain(function, x).groups[0].kernels().launches == kernels
     check_fused(function, x.requires_grad_())
+
+
+@tracers
+@pytest.mark.parametrize("op", [lambda x: F.max_pool1d(x, 2), lambda x: x.prod(-1)], ids=["max_pool", "prod"])
+def test_a_tangent_that_the_function_makes_itself(trace, op):
+    def function(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(op(forward_ad.make_dual(x, x * 2))).tangent
+
+    x = values(2, 4, grad=True)
+    torch.testing.assert_close(trace(function)(x), function(x))

@@ -35,7 +35,7 @@ TORCH_OPS = """
     rsub scalar_tensor select select_scatter sgn sigmoid sign signbit sin sinh slice slice_scatter softmax
     softmax.with_dtype split split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh tile
     transpose tril triu true_divide trunc unbind unflatten unsqueeze var var_mean view where xlogy zeros
-    zeros_like bucketize cummax cummin cumprod cumsum logcumsumexp digamma erfinv lgamma topk
+    zeros_like bucketize cummax cummin cumprod cumsum logcumsumexp erfinv lgamma topk
 """
 FUNCTIONAL_OPS = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu

@@ -44,6 +44,11 @@ class Traits:
     sums_all_groups: bool  # some column sums run over the groups too
 
     @property
+    def online_saves(self) -> bool:
+        """Whether online statistics take fewer exchanges."""
+        return self.online_exchanges < self.exchanges
+
+    @property
     def natural_vector(self) -> int:
         """The widest that the width of the rows allows, with no shift."""
         return min(self.full_vector, self.column_divisor)

@@ -82,7 +82,7 @@ def _spans(problem: Problem) -> Iterator[Schedule]:
 def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     """Where the row waits, and who shares it."""
     traits = problem.traits
-    onlines = (False, True) if traits.online_exchanges < traits.exchanges else (False,)
+    onlines = (False, True) if traits.online_saves else (False,)
     for cluster, online in itertools.product((1, 2, 4, 8), onlines):
         team = base.split(blocks=cluster_of(cluster))._replace(online=online)
         for items in (1, 2, 4):

@@ -61,7 +61,7 @@ def large_tiles(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     if problem.rows * problem.width < FEW_TERMS * device.sms * LARGE_BLOCK * traits.full_vector:
         return
     s, threads = _in_steps(traits)
-    s = s._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges)
+    s = s._replace(hold=Reread(), online=traits.online_saves)
     s = s._replace(blocks_per_sm=max(1, threads // s.threads))
     blocks = s.blocks_per_sm * device.sms // -(-problem.rows // max(1, s.tile_rows(traits)))
     if blocks > 1:

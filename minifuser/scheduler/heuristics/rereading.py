@@ -45,7 +45,7 @@ KEPT_EIGHTHS = 7  # of an SM's shared memory; the rest is its L1 cache, where lo
 def lagging(problem: Problem, device: DeviceModel, base: Schedule) -> Iterator[Schedule]:
     """Reads each row once, if there is enough work for the blocks' rounds to overlap."""
     traits = problem.traits
-    online = traits.online_exchanges < traits.exchanges
+    online = traits.online_saves
     s = base.split(items=1, blocks=Grid())._replace(walk=Lagged(), hold=Shared(), online=online)
     s = s._replace(blocks_per_sm=max(1, LAGGING_THREADS // s.threads))
     if traits.reading_laps == 1 or not (item := stage_bytes(traits, s)):
@@ -62,7 +62,7 @@ def from_the_cache(problem: Problem, device: DeviceModel, base: Schedule) -> Ite
     traits, tiles, cluster = problem.traits, -(-problem.rows // base.slots), device.max_cluster
     tile_bytes = base.tile_rows(traits) * problem.width * sum(access.itemsize for access in traits.revisited)
     s = base.split(blocks=cluster_of(cluster), items=_steady_items(traits, base))
-    s = s._replace(hold=Reread(), online=traits.online_exchanges < traits.exchanges, blocks_per_sm=1)
+    s = s._replace(hold=Reread(), online=traits.online_saves, blocks_per_sm=1)
     is_enough = s.block_columns * cluster <= problem.width and tiles * cluster >= 2 * device.sms
     if is_enough and 0 < tile_bytes <= cluster * CACHED_BYTES:
         yield keeping_steps(problem, device, s, cluster)
@@ -94,7 +94,7 @@ def _in_steps(traits: Traits, base: Schedule) -> tuple[Schedule, int]:
             is_paired &= moved < VECTOR_BYTES
         elif base.teams > 4 * WARP and len(traits.streamed) > 1:  # few lanes, so each needs many loads
             items, is_paired = items * max(1, WORD_BYTES // moved), False
-    s = base.split(items=items)._replace(hold=hold, online=traits.online_exchanges < traits.exchanges)
+    s = base.split(items=items)._replace(hold=hold, online=traits.online_saves)
     return s, 1 + is_paired
 
 

@@ -143,7 +143,7 @@ def _with_lanes(problem: Problem, s: Schedule, share_bytes: int) -> Schedule:
     if s.lanes_in_warp > 1:
         return s
     # Without shuffles any count of lanes will do, and an exchange is worth saving.
-    online = traits.transposed and s.cluster > 1 and traits.online_exchanges < traits.exchanges
+    online = traits.transposed and s.cluster > 1 and traits.online_saves
     fewest = max(s.row_vector, -(-s.vectors_in(problem.width) // (s.cluster * s.items)))
     return s.split(lanes=fewest).covering(problem.width)._replace(online=online)
 

@@ -39,12 +39,12 @@ def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | R
 
 def _kind(region: Region) -> Hashable:
     """None if it cannot be in a batch."""
-    operands = [x for node in _leaves(region) for x in results(node)]
+    operands = [x for node in region.operands for x in results(node)]
     if not any(x.ndim and x.device == region.device for x in operands):
         return None
     if not all(writes(x) or is_pointwise(x) for x in region.nodes):
         return None
-    if not all(map(has_fixed_sizes, [*region.nodes, *_leaves(region)])):
+    if not all(map(has_fixed_sizes, [*region.nodes, *region.operands])):
         return None
     ops = Counter((x.target, *(y.dtype for y in results(x))) for x in region.nodes if not is_view(x))
     return region.device, frozenset(ops.items())
@@ -54,14 +54,10 @@ def _partition(regions: Sequence[Region]) -> tuple[list[Region], list[Region]]:
     """Those that have enough like them, and the others."""
     kinds = list(map(_kind, regions)) if len(regions) >= MIN_ALIKE else [None] * len(regions)
     counts = Counter(kinds)
-    is_common = [kind is not None and counts[kind] >= MIN_ALIKE for kind in kinds]
-    return [*itertools.compress(regions, is_common)], [
-        x for x, y in zip(regions, is_common, strict=True) if not y
-    ]
-
-
-def _leaves(region: Region) -> set[Node]:
-    return {x for node in region.nodes for x in node.all_input_nodes}.difference(region.nodes)
+    alike, others = list[Region](), list[Region]()
+    for region, kind in zip(regions, kinds, strict=True):
+        (alike if kind is not None and counts[kind] >= MIN_ALIKE else others).append(region)
+    return alike, others
 
 
 def _written(region: Region, memory: Mapping[Node, Node]) -> set[Node]:
@@ -70,10 +66,9 @@ def _written(region: Region, memory: Mapping[Node, Node]) -> set[Node]:
 
 def _split(region: Region, memory: Mapping[Node, Node]) -> list[Region]:
     """Pieces share only single numbers, such as a learning rate, and each repeats the arithmetic on those."""
-    roots = [*region.outputs, *filter(writes, region.nodes)]
-    if len(roots) < MIN_ALIKE:
+    if len(region.roots) < MIN_ALIKE:
         return [region]
-    written, leaves = _written(region, memory), _leaves(region)
+    written, leaves = _written(region, memory), set(region.operands)
     leader = {x: x for x in [*region.nodes, *leaves, *(memory[x] for x in leaves)]}
 
     def find(x: Node) -> Node:
@@ -98,12 +93,12 @@ def _split(region: Region, memory: Mapping[Node, Node]) -> list[Region]:
         return replace(region, nodes=nodes, outputs=[x for x in own if not writes(x)])
 
     connected: dict[Node, list[Node]] = {}
-    for root in roots:
+    for root in region.roots:
         connected.setdefault(find(root), []).append(root)
     alike, others = _partition(list(map(piece, connected.values())))
     if not alike:
         return [region]
-    rest = [x for each in others for x in (*each.outputs, *filter(writes, each.nodes))]
+    rest = [x for each in others for x in each.roots]
     return [piece(rest)] * bool(rest) + alike
 
 
@@ -113,7 +108,7 @@ def _independent(regions: Sequence[Region], memory: Mapping[Node, Node]) -> Iter
     touched: set[Node] = set()
     owned: set[Node] = set()
     for region in regions:
-        leaves = _leaves(region)
+        leaves = region.operands
         own = _written(region, memory) | {memory[x] for x in region.outputs}
         own |= {memory[x] for x in leaves if not is_single(x)}
         reads = {memory[x] for x in leaves}

@@ -73,6 +73,9 @@ class Call:
     reused: dict[Node, Node]  # the outputs that are written to an input
     signature: Signature | None  # of a call like the traced one; None if that depends on data
 
+    def shares_batch(self, other: "Call") -> bool:
+        return self.region.batch is not None and self.region.batch == other.region.batch
+
     def count_segments(self) -> int:
         return len(self.executor.program_for(self.signature)[0].segments) if self.signature else 0
 
@@ -245,15 +248,13 @@ class _Body(torch.nn.Module):
 def _in_batches(steps: Sequence[Node | Call]) -> list[Node | list[Call]]:
     """A call that is in no batch is alone in its list."""
     grouped: list[Node | list[Call]] = []
-    batches: dict[int | None, list[Call]] = {}
     for step in steps:
         if isinstance(step, Node):
             grouped.append(step)
-        elif step.region.batch is not None and step.region.batch in batches:
-            batches[step.region.batch].append(step)
+        elif grouped and isinstance(last := grouped[-1], list) and last[0].shares_batch(step):
+            last.append(step)
         else:
-            batches[step.region.batch] = [step]
-            grouped.append(batches[step.region.batch])
+            grouped.append([step])
     return grouped
 
 

@@ -11,6 +11,7 @@ import bisect
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.fx import Graph, Node
@@ -58,6 +59,16 @@ class Region:
     # Those that are read back from memory elsewhere. All readers of a half value must see the same bits.
     rounded: set[Node]
     batch: int | None = None  # see batches.py
+
+    @cached_property
+    def operands(self) -> list[Node]:
+        """What it reads from outside."""
+        inside = set(self.nodes)
+        return list(dict.fromkeys(x for node in self.nodes for x in node.all_input_nodes if x not in inside))
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.outputs, *filter(writes, self.nodes)]
 
 
 def plan_steps(graph: Graph, fusable: set[Node], computing: Iterable[Node]) -> list[Node | Region]:

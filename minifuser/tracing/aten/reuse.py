@@ -30,13 +30,6 @@ MIN_BYTES = 32 << 20  # a write in place costs the host more, so it is for kerne
 _GIVE_FRESH_MEMORY = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward)
 
 
-def _reads(step: Node | Region) -> list[Node]:
-    if isinstance(step, Node):
-        return step.all_input_nodes
-    inside = set(step.nodes)
-    return list(dict.fromkeys(x for node in step.nodes for x in node.all_input_nodes if x not in inside))
-
-
 def find_reuse(graph: Graph, steps: Sequence[Node | Region], donated: Collection[Node]) -> dict[Node, Node]:
     """For outputs of regions, the input that each can be written to. The caller gives up `donated`."""
     memory = _memories(graph)
@@ -44,7 +37,7 @@ def find_reuse(graph: Graph, steps: Sequence[Node | Region], donated: Collection
     shared: set[Hashable] = set()
     last_reader: dict[Hashable, Node | Region] = {}
     for step in steps:
-        read = [memory[node] for node in _reads(step)]
+        read = [memory[x] for x in (step.operands if isinstance(step, Region) else step.all_input_nodes)]
         last_reader.update(dict.fromkeys(read, step))
         if isinstance(step, Region):
             owned.update(memory[node] for node in step.outputs)
@@ -57,7 +50,7 @@ def find_reuse(graph: Graph, steps: Sequence[Node | Region], donated: Collection
 
     found: dict[Node, Node] = {}
     for region in (step for step in steps if isinstance(step, Region)):
-        inputs = [node for node in _reads(region) if results(node)]
+        inputs = [node for node in region.operands if results(node)]
         uses = Counter(memory[node] for node in inputs)
         written = {memory[x] for node in region.nodes for x in written_operands(node)}
         dying = [

@@ -9,13 +9,17 @@ from minifuser.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """With `strict`, work that would run in PyTorch is an error, unless it is left there by design."""
+    """A field needs a default, which also serves the pickles that lack it."""
 
-    strict: bool = False
+    strict: bool = False  # work that would run in PyTorch is an error, unless it is left there by design
+    cuda_graphs: bool = False  # traced graphs are captured and replayed
+    autotune: bool = False  # schedules are picked by timing them
+    batch_invariant: bool = False  # a row's bits depend on nothing but that row
 
     def __post_init__(self) -> None:
-        if not isinstance(self.strict, bool):
-            raise InputError(f"strict: expected True or False, got {self.strict!r}")
+        for field in fields(self):
+            if not isinstance(value := getattr(self, field.name), bool):
+                raise InputError(f"{field.name}: expected True or False, got {value!r}")
 
 
 # A mapping changes the fields that it names, and leaves the others at the process's default.

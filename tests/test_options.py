@@ -37,7 +37,7 @@ def test_options_are_frozen_values():
     ("call", "message"),
     [
         (lambda: mf.Options(strict="no"), "strict: expected True or False, got 'no'"),
-        (lambda: mf.configure(strict=True, fast=True), "expected only 'strict', got 'fast'"),
+        (lambda: mf.configure(strict=True, fast=True), "expected only .*'strict', got 'fast'"),
         (lambda: mf.jit(torch.sin, options=True), "expected mf.Options or a dict of its fields, got bool"),
     ],
 )

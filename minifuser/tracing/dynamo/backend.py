@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,8 +13,15 @@ import torch
 from minifuser.devices.emulator import is_emulating
 from minifuser.errors import InputError
 from minifuser.options import OptionsLike, default, resolve
+from minifuser.runtime.replayer import Replayer
 
 _REGISTRY = "torch._dynamo.backends.registry"
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
+}
 
 
 def backend(
@@ -30,18 +38,13 @@ def backend(
 
     from minifuser.tracing.aten.absent_gradients import Backward, passing_absent_gradients
     from minifuser.tracing.aten.aot import aot_options, donated_inputs, tracing_aten
+    from minifuser.tracing.aten.capturing import describe_capture
     from minifuser.tracing.aten.planning import generate, plan_graph
     from minifuser.tracing.dynamo import streams
     from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory
     from minifuser.tracing.dynamo.updates import repair_updates
 
-    if mode not in (None, "default"):
-        raise InputError(
-            f"mode: minifuser has no mode {mode!r}. For CUDA graphs, capture the compiled function with "
-            "torch.cuda.graph or torch.cuda.make_graphed_callables."
-        )
-    if isinstance(options, Mapping) and "strict" in options:
-        options = {**options, "strict": bool(options["strict"])}
+    options = _with_mode(options, mode or "default")
     resolved, on_cpu = resolve(options), is_emulating()
     has_guards = TracingContext.try_get() is not None  # not for a graph that is passed in by hand
     if has_guards:
@@ -56,13 +59,23 @@ def backend(
         donated = donated_inputs() if kind == "backward" else ()
 
         def runner(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-            return generate(graph, plan_graph(graph, on_cpu, resolved, donated))
+            capture = describe_capture(kind, graph) if resolved.cuda_graphs else None
+            run = generate(graph, plan_graph(graph, on_cpu, resolved, donated))
+            return Replayer(run, capture) if capture else run
 
         return Backward(graph, runner) if kind == "backward" else runner(graph)
 
     with tracing_aten(), passing_absent_gradients():
         compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
     return guard_memory(compiled, module, example_inputs) if has_guards else compiled
+
+
+def _with_mode(options: OptionsLike, mode: str) -> OptionsLike:
+    if mode not in _MODES:
+        raise InputError(f"mode: minifuser has no mode {mode!r}, only {', '.join(map(repr, _MODES))}")
+    if options is not None and not isinstance(options, Mapping):
+        return replace(resolve(options), **_MODES[mode])
+    return {**_MODES[mode], **{key: bool(x) if key == "strict" else x for key, x in (options or {}).items()}}
 
 
 def _guard_options(given: OptionsLike) -> None:

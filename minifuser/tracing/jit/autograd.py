@@ -24,8 +24,10 @@ from minifuser.devices.emulator import is_emulating
 from minifuser.errors import FusionError
 from minifuser.options import Options
 from minifuser.runtime.lean_autograd import lean_apply
+from minifuser.runtime.replayer import Replayer
 from minifuser.tracing.aten.absent_gradients import Backward, Runner, mark_absent, passing_absent_gradients
 from minifuser.tracing.aten.aot import aot_options, tracing_aten
+from minifuser.tracing.aten.capturing import describe_capture
 from minifuser.tracing.aten.nodes import dim_order, is_view, traced
 from minifuser.tracing.aten.planning import Plan, generate, plan_graph
 from minifuser.tracing.dynamo import streams
@@ -102,10 +104,11 @@ class _Graphs:
         return unbatched
 
     def _runner(self, kind: str, module: GraphModule) -> Runner:
+        capture = describe_capture(kind, module) if self.options.cuda_graphs else None
         plan = plan_graph(module, self.on_cpu, self.options)
         self.modules.setdefault(kind, module)
         self.plans.setdefault(kind, plan)
-        run = generate(module, plan)
+        run = Replayer(generate(module, plan), capture) if capture else generate(module, plan)
 
         def without_autocast(arguments: list[Any]) -> Any:
             """Autocast's casts are in the graph already."""

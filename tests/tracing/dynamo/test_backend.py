@@ -365,7 +365,7 @@ def test_vmap_inside_and_double_backward():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"options": {"strikt": True}}, "expected only 'strict'"), ({"mode": "max-autotune"}, "no mode")],
+    [({"options": {"strikt": True}}, "expected only .*'strict'"), ({"mode": "fastest"}, "no mode")],
 )
 def test_bad_options(arguments, message):
     with pytest.raises(Exception, match=message):

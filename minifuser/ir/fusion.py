@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from minifuser.errors import GraphError
-from minifuser.ir import dtypes, primitives
+from minifuser.ir import dtypes, encoding, primitives
 from minifuser.ir.graph import topological
 from minifuser.ir.printer import to_python
 from minifuser.ir.sizes import Symbol
@@ -91,13 +91,35 @@ class Fusion:
 
     def snapshot(self) -> Fusion:
         """A copy that later additions to this fusion do not reach."""
-        frozen = copy.copy(self)
-        frozen.inputs, frozen.outputs, frozen.updates = self.inputs[:], self.outputs[:], self.updates[:]
-        return frozen
+        return assembled(self._graph())
+
+    __copy__ = snapshot
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fusion:
+        """Values that are copied with it belong to the copy."""
+        twin = memo[id(self)] = Fusion()
+        copy.deepcopy(self.values(), memo)  # operands first, so that nothing recurses deeply
+        twin._fill(copy.deepcopy(self._graph(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"graph": encoded(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy or a pickle gets indexes of its own."""
-        vars(self).update(state)
+        if "graph" in state:
+            self._fill(encoding.decode(state["graph"], self))
+        else:  # earlier releases pickled the objects
+            vars(self).update(state)
+            self._fill(self._graph())
+
+    def _graph(self) -> encoding.Graph:
+        outputs = [(output.value, output.dim_order) for output in self.outputs]
+        return encoding.Graph(self.inputs[:], outputs, [(x.value, x.position) for x in self.updates])
+
+    def _fill(self, graph: encoding.Graph) -> None:
+        self.inputs = graph.inputs
+        self.outputs = [Output(*output) for output in graph.outputs]
+        self.updates = [Update(*update) for update in graph.updates]
         self._positions = {value: position for position, value in enumerate(self.inputs)}
         self._written = {update.position for update in self.updates}
 
@@ -106,8 +128,24 @@ class Fusion:
 
     def __str__(self) -> str:
         """Python that rebuilds this graph as `fusion`."""
-        outputs = [(output.value, output.dim_order) for output in self.outputs]
-        return to_python(self.values(), self.inputs, outputs, [(x.value, x.position) for x in self.updates])
+        return to_python(self.values(), *self._graph())
+
+
+def encoded(fusion: Fusion) -> str:
+    return encoding.encode(fusion._graph())
+
+
+def decoded(text: str) -> Fusion:
+    fusion = Fusion()
+    fusion._fill(encoding.decode(text, fusion))
+    return fusion
+
+
+def assembled(graph: encoding.Graph) -> Fusion:
+    """A fusion over values that exist already, and may be another's too."""
+    fusion = Fusion()
+    fusion._fill(graph)
+    return fusion
 
 
 class FusionGuard:

@@ -82,6 +82,13 @@ class Expr:
     def __hash__(self) -> int:
         return self._hash
 
+    def __deepcopy__(self, _: object) -> Expr:
+        return self
+
+    def __setstate__(self, state: tuple[None, dict[str, Terms]]) -> None:
+        """The hash of the atoms is not the one that was pickled."""
+        Expr.__init__(self, state[1]["terms"])
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Expr):
             return self is other or self.terms == other.terms

@@ -7,6 +7,7 @@ from minifuser.codegen.draft import Draft, Part
 from minifuser.codegen.parameters import C_TYPES
 from minifuser.codegen.tree import Array, Assign, Barrier, Block, Call, Let, Statement, block, unrolled
 from minifuser.codegen.work import EachItem, EachStep, Load, Store
+from minifuser.ir.graph import topological
 from minifuser.lowering.body import Scalar
 from minifuser.lowering.laps import split_phases
 
@@ -100,6 +101,23 @@ def _kept(draft: Draft, part: Part, scalar: Scalar) -> str:
     return f"{part.prefix}kept_{draft.names[scalar]}"
 
 
+def _gathered_packs(draft: Draft, part: Part, values: list[Scalar]) -> tuple[list[Scalar], list[Scalar]]:
+    """The loads of a vector from a place that is computed once for each item, and the values for that."""
+    body, known = draft.body, set[Scalar]()
+
+    def is_known(scalar: Scalar) -> bool:
+        return scalar in known or (body.per_row(scalar) and not draft.code.varies_with_k(scalar))
+
+    for x in values:
+        varies = draft.code.varies_with_k(x) or (part.vector > 1 and body.columns[-1] in x.axes)
+        if not varies and x.op != "field" and all(map(is_known, x.operands)):
+            known.add(x)
+    loads = (x for x in values if x.op == "load" and not is_packable(draft, x) and part.patches[x].run > 1)
+    gathered = [x for x in loads if all(map(is_known, x.operands))]
+    needed = set(topological((y for x in gathered for y in x.operands), body.per_row))
+    return gathered, [x for x in values if x in needed]
+
+
 def _item(
     draft: Draft, part: Part, number: int, values: list[Scalar], sinks: list[Scalar], carried_in: set[Scalar]
 ) -> Block:
@@ -109,6 +127,17 @@ def _item(
     def running(scan: Scalar) -> str:
         return f"{names[scan]}_{number}[{draft.k}][i * VECTOR + {j}]"
 
+    gathered, shared = _gathered_packs(draft, part, [x for x in values if x not in carried_in])
+    ahead: list[Statement] = []
+    for value in shared:
+        packed = is_packable(draft, value)
+        expression = (
+            _element(Transfer(draft, part, value), "") if packed else draft.code.compute(value, "", [])
+        )
+        ahead.append(define(draft, value, expression))
+    for each in transfers(draft, part, gathered):
+        ahead += block(each.declare_pack(), each.fill(each.pack))
+
     element: list[Statement] = []
     for value in values:
         kept = f"{_kept(draft, part, value)}[i][{draft.k}][{j}]"
@@ -116,11 +145,11 @@ def _item(
             expression = kept
         elif value.op == "field":
             expression = f"{running(value.operands[0])}.{value.detail}"
-        elif is_packable(draft, value):
+        elif is_packable(draft, value) or value in gathered:
             expression = _element(Transfer(draft, part, value), loops)
         else:
             expression = draft.code.compute(value, loops, [])
-        element.append(define(draft, value, expression))
+        element += [define(draft, value, expression)] * (value not in shared)
         if value in part.laps[number].carried:
             element.append(Assign(kept, names[value]))
     declare, collect, write = _storing(draft, part, [x for x in sinks if x.op == "store"], loops)
@@ -145,5 +174,5 @@ def _item(
         )
     row = block(before, unrolled("j", part.vector, block(element)), after)
     return block(
-        (Load(part, x) for x in loads), declare, unrolled("k", draft.schedule.row_vector, row), write
+        (Load(part, x) for x in loads), ahead, declare, unrolled("k", draft.schedule.row_vector, row), write
     )

@@ -19,6 +19,7 @@ from minifuser.codegen.passes.collectives import (
 )
 from minifuser.codegen.passes.edges import split_edges
 from minifuser.codegen.passes.lagging import lag_behind
+from minifuser.codegen.passes.limits import stop_at_limit
 from minifuser.codegen.passes.nest import build_nest
 from minifuser.codegen.passes.registers import hoist_weights, hold_in_registers
 from minifuser.codegen.passes.shared import hold_in_shared_memory
@@ -67,6 +68,7 @@ STATEMENT_PASSES = (
     move_spans,
     hold_in_registers,
     read_in_steps,
+    stop_at_limit,
     accumulate_totals,
     share_in_bundles,
     write_trailing_sums,

@@ -19,6 +19,7 @@ from minifuser.ir.views import with_size as with_size
 
 # The primitives. Each rule table has a row for those that can reach it.
 __all__ = [
+    "argsort",
     "as_number",
     "cast",
     "cat",
@@ -34,6 +35,7 @@ __all__ = [
     "require",
     "reshape",
     "scan",
+    "scatter",
     "seeded_random",
     "size_value",
     "take_slice",
@@ -103,3 +105,20 @@ def gather(x: Value, index: Value, dim: int) -> Value:
     if index.ndim != x.ndim or not x.ndim or dtypes.kind(index.dtype) != "i":
         raise GraphError(f"gather: expected an integer index of rank {x.ndim}, got {index!r}")
     return Value("gather", (x, index), index.shape, x.dtype, {"dim": dim})
+
+
+def scatter(x: Value, index: Value, src: Value, dim: int, accumulate: bool) -> Value:
+    """`torch.scatter`, in which the last write wins, or `torch.scatter_add`. `index` and `src` have one
+    shape, which is that of `x` in all dims but `dim`. An index out of range stops the kernel."""
+    if not x.ndim == index.ndim == src.ndim > dim >= 0 or dtypes.kind(index.dtype) != "i":
+        raise GraphError(f"scatter: expected an integer index and a source of rank {x.ndim}, got {index!r}")
+    if src.dtype != x.dtype or (accumulate and (x.dtype in dtypes.NARROW_FLOATS or x.dtype == torch.bool)):
+        raise GraphError(f"scatter: convert {x.dtype} and {src.dtype} to the type that they are combined in")
+    return Value("scatter", (x, index, src), x.shape, x.dtype, {"dim": dim, "accumulate": accumulate})
+
+
+def argsort(keys: Value) -> Value:
+    """The positions of 1-d integers in their stable order, in their own dtype. PyTorch does the sorting."""
+    if keys.ndim != 1 or dtypes.kind(keys.dtype) != "i":
+        raise GraphError(f"argsort: expected integers in 1 dim, got {keys!r}")
+    return Value("argsort", (keys,), keys.shape, keys.dtype, {})

@@ -65,6 +65,11 @@ def _scan(x: torch.Tensor, function: str, dim: int) -> torch.Tensor:
     return result[0] if isinstance(result, tuple) else result.to(x.dtype)
 
 
+def _scatter(x: torch.Tensor, index: torch.Tensor, src: torch.Tensor, dim: int, accumulate: bool) -> Any:
+    """On the CPU, torch writes in order."""
+    return (x.scatter_add if accumulate else x.scatter)(dim, index.long(), src)
+
+
 def _require(x: torch.Tensor, left: int, relation: str, right: int, message: str) -> torch.Tensor:
     if not views.holds(left, relation, right):
         raise InputError(views.unmet(message, left, relation, right))
@@ -90,5 +95,7 @@ MEANINGS: Table[Callable[..., torch.Tensor]] = Table(
     take_slice=lambda x, dim, start, length, step: x.index_select(dim, start + step * torch.arange(length)),
     cat=lambda *pieces, dim: torch.cat(pieces, dim),
     gather=lambda x, index, dim: x.gather(dim, index.long()),
+    scatter=_scatter,
+    argsort=lambda keys: keys.argsort(stable=True).to(keys.dtype),
     require=_require,
 )

@@ -51,6 +51,11 @@ def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping
     if len(nodes) > MAX_VALUES or buffers > MAX_BUFFERS or len(reductions) > MAX_REDUCTIONS:
         raise Refusal("the kernel would be too large")
 
+    if any(
+        x.op == "argsort" and not is_leaf(x) for node in nodes if not is_leaf(node) for x in node.operands
+    ):
+        raise Refusal("it needs indices that PyTorch sorts between kernels")
+
     paths: dict[Node, int] = {}
     for node in nodes:
         paths[node] = 1 if is_leaf(node) else count_paths(node, paths)
@@ -338,7 +343,7 @@ LOWERINGS: Table[Callable[[_Walk, Node, Index, Mask], Scalar | Steps]] = Table(
     size_value=lambda walk, x, *_: walk._scalar("index", x.dtype, index=x.attrs["size"]),
     iota=lambda walk, x, index, _: walk._scalar("index", x.dtype, index=index[0]),
     **dict.fromkeys(("cast", "convert"), _Walk._change_dtype),
-    **dict.fromkeys(("expand", "output"), _Walk._expand),
+    **dict.fromkeys(("expand", "output", "argsort"), _Walk._expand),
     random=_Walk._random,
     elementwise=_Walk._elementwise,
     reduce=_Walk._reduce,

@@ -10,7 +10,7 @@ from minifuser.ops.channel_norms import (
     instance_norm_backward,
 )
 from minifuser.ops.creation import DropoutResult, dropout, dropout_backward, full, iota, rand, randn
-from minifuser.ops.gathers import embedding, gather, index_select, scatter
+from minifuser.ops.gathers import embedding, gather, index_select
 from minifuser.ops.joins import cat, pad, roll, select_scatter, slice_scatter, stack
 from minifuser.ops.losses import CrossEntropyResult, cross_entropy, cross_entropy_backward
 from minifuser.ops.norms import (
@@ -120,6 +120,7 @@ from minifuser.ops.reductions import (
     vector_norm,
 )
 from minifuser.ops.scans import RunningExtreme, cummax, cummin, cumprod, cumsum, logcumsumexp
+from minifuser.ops.scatters import index_add, index_copy, index_put, scatter, scatter_add
 from minifuser.ops.selections import TopK, bucketize, topk
 from minifuser.ops.softmaxes import log_softmax, log_softmax_backward, softmax, softmax_backward
 from minifuser.ops.views import (
@@ -216,6 +217,9 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "gt",
+    "index_add",
+    "index_copy",
+    "index_put",
     "index_select",
     "instance_norm",
     "instance_norm_backward",
@@ -271,6 +275,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scatter",
+    "scatter_add",
     "select",
     "select_scatter",
     "sigmoid",

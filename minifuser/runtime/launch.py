@@ -156,6 +156,8 @@ def _compile_plan(program: CompiledProgram, device: Device) -> Callable[..., Pla
         namespace[f"pack{k}"] = Struct(layout).pack_into
         lines.append(f"pack{k}(parameters, 8, {arguments})")
         lines += [f"{name}{k}(stream, address, 0)" for name in ("launch", "finish")[: len(kernel.entries)]]
+        keys = (names[n] for x in table for n in x.written if slots[n].role == "keys")
+        lines += [f"{name}.copy_({name}.argsort(stable=True))" for name in keys]
         done = (n for x in table for n in x.pointers if slots[n].role == "temporary" and last_use[n] is x)
         lines += [f"del {names[n]}" for n in done]
     if written := [tensor(n) for kernel in kernels for n in kernel.written if n not in names]:

@@ -15,7 +15,7 @@ MIN_OVERLAP = 1.5  # the times that slices must cover a value
 TAP_SHARE = 0.6  # of a dim, that a slice spans at least if it is a tap
 
 _MOVES = (*VIEWS, "cat", "convert")
-ROOTS = ("reduce", "scan", "output")
+ROOTS = ("reduce", "scan", "argsort", "output")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.laps import Lap, is_costly, split_laps
+from minifuser.lowering.limits import row_limit
 from minifuser.lowering.online import make_online
 from minifuser.specialize.signature import VECTOR_BYTES
 
@@ -42,6 +43,7 @@ class Traits:
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
     sums_all_groups: bool  # some column sums run over the groups too
+    ragged_row_vector: int  # the rows with one limit, if each gathers its terms up to a limit; else 0
 
     @property
     def online_saves(self) -> bool:
@@ -145,4 +147,14 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         row_state_bytes=max(map(state_bytes, exchanged)),
         column_state_bytes=state_bytes(body.trailing),
         sums_all_groups=any(map(body.sums_all_groups, body.trailing)),
+        ragged_row_vector=_ragged_row_vector(arrangement),
     )
+
+
+def _ragged_row_vector(arrangement: Arrangement) -> int:
+    body = arrangement.body
+    loads = [x for x in body.large_accesses if x.op == "load" and not body.per_row(x)]
+    if not (loads and all(x.operands for x in loads) and body.rows and (limit := row_limit(body))):
+        return 0
+    full = VECTOR_BYTES // min(x.itemsize for x in loads)
+    return 1 if body.rows[-1] in limit.axes else min(full, arrangement.row_divisor)

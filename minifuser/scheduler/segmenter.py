@@ -95,9 +95,8 @@ class _Segmenter:
     def _temporary(self, node: Node) -> Buffer:
         # A half value that has not been rounded may not even fit its type.
         dtype = node.dtype if is_exact(node) else dtypes.compute_dtype(node.dtype)
-        return Buffer(
-            "temporary", 0, dtype, node.shape, dense_strides(node.shape, self.graph.layouts.dim_order(node))
-        )
+        strides = dense_strides(node.shape, self.graph.layouts.dim_order(node))
+        return Buffer("keys" if node.op == "argsort" else "temporary", 0, dtype, node.shape, strides)
 
     def _cone(self, root: Node) -> list[Node]:
         return topological([root], self.owner.__contains__)

@@ -24,6 +24,7 @@ from minifuser.specialize import signature as signatures
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.layout import Layouts, dense_strides
 from minifuser.specialize.links import Dims
+from minifuser.specialize.scatters import spell_scatter
 from minifuser.specialize.shapes import ShapeInference
 from minifuser.specialize.signature import Buffer, Signature, TensorEntry
 from minifuser.specialize.simplify import GraphBuilder
@@ -54,14 +55,13 @@ class _Concretizer:
         self.buffers: dict[int, Buffer] = {}
         self.nodes: dict[Value, Node] = {}
         self.streams: dict[Value, int] = {}
+        self.spellings: dict[Value, Value] = {}
         signatures.bind_signature(self.facts, signature)
 
     def run(self) -> ConcreteGraph:
         fusion = self.fusion
-        computed = fusion.values()[len(fusion.inputs) :]
         self._bind_inputs()
-        for value in computed:
-            self.inference.visit(value)
+        computed = [each for value in fusion.values()[len(fusion.inputs) :] for each in self._infer(value)]
         # Only now are all equalities known, so only now do sizes have their final form.
         self.streams = {value: n for n, value in enumerate(v for v in computed if v.op == "random")}
         for position, value in enumerate(fusion.inputs):
@@ -86,6 +86,18 @@ class _Concretizer:
             if 0 not in node.shape
         ]
         return ConcreteGraph(self.facts, results, outputs, self.layouts, self.context.overlapping)
+
+    def _infer(self, value: Value) -> list[Value]:
+        """Checks its sizes. A scatter comes after the values that spell it, which depend on those sizes."""
+        shapes = self.inference.shapes
+        self.inference.visit(value)
+        if value.op != "scatter":
+            return [value]
+        spelled = self.spellings[value] = spell_scatter(value, shapes, self.facts)
+        added = [x for x in topological([spelled], shapes.__contains__) if x not in shapes]
+        for each in added:
+            self.inference.visit(each)
+        return [*added, value]
 
     def _bind_inputs(self) -> None:
         sized = size_scalars(self.fusion)
@@ -136,6 +148,8 @@ class _Concretizer:
         operands = [self.nodes[operand] for operand in value.operands]
         if 0 in shape:
             return self.build.node("empty", (), shape, value.dtype)
+        if value in self.spellings:
+            operands = [self.nodes[self.spellings[value]]]
         if value in self.streams:
             operands = [self._seed(self.streams[value])]
         return BUILDERS[value.op](self.build, Node(value.op, operands, shape, value.dtype, attrs))
@@ -187,8 +201,8 @@ def _take_slice(build: GraphBuilder, x: Node) -> Node:
 # A row gets the primitive with concrete operands and sizes, and gives the node that takes its place.
 BUILDERS: Table[Callable[[GraphBuilder, Node], Node]] = Table(
     "BUILDERS",
-    **dict.fromkeys(("require", "as_number"), lambda _, x: x.operands[0]),
-    **dict.fromkeys(("iota", "random", "gather"), _unchanged),
+    **dict.fromkeys(("require", "as_number", "scatter"), lambda _, x: x.operands[0]),
+    **dict.fromkeys(("iota", "random", "gather", "argsort"), _unchanged),
     **dict.fromkeys(("cast", "convert"), lambda build, x: build.change_dtype(x.op, x.operands[0], x.dtype)),
     seeded_random=lambda build, x: build.node("random", x.operands, x.shape, x.dtype, **x.attrs),
     constant=lambda build, x: build.constant(x.attrs["value"], x.dtype),

@@ -39,7 +39,7 @@ LINKS: Table[Callable[[Node], Iterable[Link]]] = Table(
     "LINKS",
     **dict.fromkeys(("input", "scalar", "constant", "size_value", "iota", "random", "empty"), lambda _: ()),
     **dict.fromkeys(
-        ("elementwise", "cast", "convert", "reduce", "scan", "expand", "output"),
+        ("elementwise", "cast", "convert", "reduce", "scan", "argsort", "expand", "output"),
         lambda x: _aligned(x, x.operands),
     ),
     **dict.fromkeys(("take_slice", "cat"), lambda x: _aligned(x, x.operands, [x.attrs["dim"]])),

@@ -123,6 +123,18 @@ class ShapeInference:
                     f"dim {dim} of {self._show(source)}"
                 )
 
+    def _check_scatter(self, value: Value, target: Shape, index: Shape, source: Shape) -> None:
+        dim = value.attrs["dim"]
+        pairs = [
+            *zip(index, source, strict=True),
+            *zip(index, views.with_size(target, dim, index[dim]), strict=True),
+        ]
+        if not all(self.facts.unify(a, b) for a, b in pairs) or (target[dim] == 0 and 0 not in index):
+            raise InputError(
+                f"scatter: an index of shape {self._show(index)} and a source of shape {self._show(source)} "
+                f"do not fit dim {dim} of {self._show(target)}"
+            )
+
     def _check_require(self, value: Value, _: Shape) -> None:
         facts, attrs = self.facts, self.attrs[value]
         left, relation, right = attrs["left"], attrs["relation"], attrs["right"]
@@ -161,7 +173,7 @@ SHAPE_CHECKS: Table[Callable[..., None]] = Table(
     "SHAPE_CHECKS",
     **dict.fromkeys(("constant", "size_value", "iota", "random", "seeded_random"), lambda *_: None),
     **dict.fromkeys(
-        ("as_number", "cast", "convert", "permute", "reduce", "scan"), lambda *_: None
+        ("argsort", "as_number", "cast", "convert", "permute", "reduce", "scan"), lambda *_: None
     ),  # any sizes
     elementwise=ShapeInference._check_elementwise,
     expand=ShapeInference._check_expand,
@@ -169,5 +181,6 @@ SHAPE_CHECKS: Table[Callable[..., None]] = Table(
     take_slice=ShapeInference._check_take_slice,
     cat=ShapeInference._check_cat,
     gather=ShapeInference._check_gather,
+    scatter=ShapeInference._check_scatter,
     require=ShapeInference._check_require,
 )

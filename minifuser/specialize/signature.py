@@ -68,7 +68,7 @@ def element_reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 class Buffer:
     """Device memory that kernels read or write."""
 
-    role: str  # input, output, temporary or seeds
+    role: str  # input, output, temporary, seeds, or keys: PyTorch sorts those once they are written
     position: int  # among the inputs or the outputs
     dtype: torch.dtype
     shape: Shape

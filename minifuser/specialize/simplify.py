@@ -204,7 +204,7 @@ def _elementwise_fits(node: Node) -> frozenset[torch.dtype]:
 
 FITS: Table[Callable[[Node], frozenset[torch.dtype]]] = Table(
     "FITS",
-    **dict.fromkeys(("scalar", "size_value", "iota", "random", "empty"), lambda _: frozenset()),
+    **dict.fromkeys(("scalar", "size_value", "iota", "random", "argsort", "empty"), lambda _: frozenset()),
     **dict.fromkeys(("input", "cast"), lambda node: frozenset([node.dtype])),
     **dict.fromkeys((*VIEWS, "gather", "convert"), lambda node: node.operands[0].fits),
     constant=lambda node: _types_that_hold(node.attrs["value"]),

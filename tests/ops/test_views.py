@@ -170,7 +170,7 @@ def test_full_and_iota():
         (lambda x, y: mf.reshape(x, (y.shape[1] - 1, -1)), "beside -1: expected > 0, got 0"),
         (lambda x, y: mf.expand(x, (4, 5)), "expand"),
         (lambda x, y: mf.gather(y, 0, x.to(torch.int64)), "index: the size of dim 1: expected <= 1, got 6"),
-        (lambda x, y: mf.scatter(x, 1, x.to(torch.int64), 0), "index: the size of dim 1: expected 1, got 6"),
+        (lambda x, y: mf.scatter(x, 1, x.to(torch.int64), y), "dim 1, beside src: expected <= 1, got 6"),
     ],
 )
 def test_sizes_that_do_not_fit(program, message):

@@ -26,6 +26,8 @@ def _every_primitive(x, picks, seed, scale):
         primitives.gather(x, picks, 1),
         primitives.gather(primitives.expand(x[0, 0], x.shape), picks, 1),
         flat,
+        primitives.scatter(x, picks, x[:, :3], 1, True),
+        primitives.argsort(picks[:, 0]),
         mf.cumsum(x, 1),
     )
 

@@ -11,6 +11,7 @@ from minifuser.scheduler.heuristics.along_rows import along_rows, pointwise
 from minifuser.scheduler.heuristics.both_ways import both_ways
 from minifuser.scheduler.heuristics.column_sums import with_column_sums
 from minifuser.scheduler.heuristics.nested_rows import nested_rows
+from minifuser.scheduler.heuristics.ragged_rows import ragged_rows
 from minifuser.scheduler.heuristics.scanning import scanning
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
@@ -28,6 +29,8 @@ def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
     traits = problem.traits
     if traits.scan_bytes:
         family = scanning
+    elif traits.ragged_row_vector:
+        family = ragged_rows
     elif not traits.exchanges:
         family = pointwise
     elif traits.bundle > 1:

@@ -14,6 +14,7 @@ from minifuser.tracing.aten import nodes
 from minifuser.tracing.aten.nodes import NUMBERS, SEED, aten, first_operand, op_name, results, traced
 from minifuser.tracing.aten.random_rules import SEEDED
 from minifuser.tracing.aten.rules import find_rule
+from minifuser.tracing.aten.scatter_rules import SCATTERS, beats_pytorch
 from minifuser.tracing.aten.strides import visible_gaps
 from minifuser.tracing.aten.translate import translate
 
@@ -88,6 +89,10 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
             fallbacks[node] = Fallback(name, "PyTorch joins many large pieces faster", True)
         elif reason is None and _scans_one_long_row(node):
             fallbacks[node] = Fallback(name, "PyTorch spreads one long scan over the whole GPU", True)
+        elif reason is None and find_rule(node.target, SCATTERS) and not beats_pytorch(node):
+            fallbacks[node] = Fallback(
+                name, "PyTorch is faster at this size than a scatter in a fixed order", True
+            )
         elif reason is None:
             fusable.add(node)
         elif family := next((each for each, names in _BY_DESIGN.items() if re.search(names, name)), None):

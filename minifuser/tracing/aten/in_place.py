@@ -39,6 +39,7 @@ from minifuser.tracing.aten.nodes import (
     traced,
 )
 from minifuser.tracing.aten.rules import find_rule
+from minifuser.tracing.aten.scatter_rules import SCATTERS, beats_pytorch, written_bytes
 
 MAX_FUSED_UPDATES = 8  # of one tensor in a row: each makes a kernel choose among more pieces
 MAX_FUSED_LARGE_UPDATES = 2
@@ -192,7 +193,7 @@ class _Rewriter:
             insert_traced(node, layout, aten.copy_.default, window, value)
             self._move(node, first_operand(node))
 
-    def _pays(self, target: Node, written_bytes: int) -> bool:
+    def _pays(self, target: Node, written: int) -> bool:
         """For an update that could fuse with its neighbours instead."""
         memory = self._memory(target)
         if memory.op == "placeholder" or memory in self.written:
@@ -201,8 +202,8 @@ class _Rewriter:
         if self.run_length[self.version[target]] > most_fused or not is_fusable_tensor(traced(target), True):
             return True
         producer = first_operand(memory) if memory.target is operator.getitem else memory
-        spared = byte_count(target) - 2 * written_bytes
-        return not find_rule(producer.target) and spared >= max(LAUNCH_BYTES, 2 * written_bytes)
+        spared = byte_count(target) - 2 * written
+        return not find_rule(producer.target) and spared >= max(LAUNCH_BYTES, 2 * written)
 
     def _call_in_place_form(self, node: Node, pairs: list[tuple[Node, Node | None]]) -> None:
         memories = {self._memory(target) for target, _ in pairs}
@@ -216,7 +217,7 @@ class _Rewriter:
         others = [x for x in (*node.args[1:], *node.kwargs.values()) if len(pairs) == 1 or x != node.args[0]]
         if memories & self._memories_in(others):
             return
-        if node.target in (aten.scatter.src, aten.scatter.value) and self._fuses_better(node):
+        if find_rule(node.target, SCATTERS) and self._fuses_better(node):
             return
         if node.target is aten._unsafe_index_put.default:
             insert_traced(node, None, aten._index_put_impl_.default, *node.args, **node.kwargs, unsafe=True)
@@ -225,13 +226,14 @@ class _Rewriter:
         self._move_all(node, pairs)
 
     def _fuses_better(self, scatter: Node) -> bool:
-        """One that writes an element in each row is a pointwise op. That pays if it is small, or has a user
-        to fuse with."""
-        target, dim, index = traced(first_operand(scatter)), scatter.args[1], scatter.all_input_nodes[1]
-        is_one_a_row = traced(index).ndim > 0 and static(traced(index).shape[dim]) == 1
-        written = byte_count(index) // traced(index).itemsize * target.itemsize
+        """A fused one writes all of its target. That pays if it is small, or has a user to fuse with."""
+        target = first_operand(scatter)
+        if not (_may_fuse(scatter) and beats_pytorch(scatter)):
+            return False
+        if (written := written_bytes(scatter)) >= max(byte_count(target), LAUNCH_BYTES):
+            return True
         is_alone = byte_count(scatter) >= LAUNCH_BYTES and not any(find_rule(x.target) for x in scatter.users)
-        return is_one_a_row and not is_alone and not self._pays(first_operand(scatter), written)
+        return not is_alone and not self._pays(target, written)
 
     def _call_custom_op(self, node: Node, pairs: list[tuple[Node, Node | None]]) -> None:
         taken = self._memories_in(other_arguments(node))

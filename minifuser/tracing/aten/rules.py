@@ -15,15 +15,16 @@ from minifuser import ops
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes
 from minifuser.ir.dtypes import compute_dtype
-from minifuser.ir.primitives import SizeLike, convert, with_size, wrap_dim
-from minifuser.ir.value import Operand, Value
+from minifuser.ir.primitives import SizeLike, convert, wrap_dim
+from minifuser.ir.value import Value
 from minifuser.ops import activations
 from minifuser.ops.checks import widen
 from minifuser.ops.creation import dropout_backward
-from minifuser.ops.gathers import take
+from minifuser.ops.gathers import flatten_indices, take
 from minifuser.ops.reductions import drop_dims, reduce_dims
 from minifuser.tracing.aten import one_hot
 from minifuser.tracing.aten.random_rules import RANDOM
+from minifuser.tracing.aten.scatter_rules import SCATTERS
 from minifuser.tracing.aten.window_rules import WINDOWS
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -82,31 +83,13 @@ def _repeat(x: Value, repeats: Sequence[SizeLike]) -> Value:
 
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     """`x[indices]`: the indexed dims become one, and the indices one index into it."""
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype not in (torch.int64, torch.int32) for index in given.values()):
-        raise GraphError("an index is a mask")
-    first = min(given)
-    if max(given) - first >= len(given):  # as in NumPy, indexed dims that lie apart come first
-        x, first = ops.permute(x, [*given, *(dim for dim in range(x.ndim) if dim not in given)]), 0
-    flat: Any = None
-    for index, size in zip(given.values(), x.shape[first:], strict=False):
-        index = ops.where(index < 0, index + size, index).to(torch.int64)
-        if len(given) > 1:
-            index = take(primitives.iota(size), 0, index)  # the index itself, if it is in range
-        flat = index if flat is None else flat * size + index
-    return take(ops.flatten(x, first, first + len(given) - 1), first, flat)
+    order, first, last, flat = flatten_indices(x, indices, "index")
+    return take(ops.flatten(ops.permute(x, order), first, last), first, flat)
 
 
 def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     """An empty index may have any rank and dtype."""
     return ops.full(index.shape, 0, x.dtype) if 0 in index.shape else ops.gather(x, dim, index)
-
-
-def _scatter(x: Value, dim: int, index: Value, src: Operand) -> Value:
-    rows = with_size(x.shape, wrap_dim(dim, x.ndim), 1)
-    if index.shape != rows or (isinstance(src, Value) and src.shape not in (rows, ())):
-        raise GraphError("it is not known to write one element in each row")
-    return ops.scatter(x, dim, index, src)
 
 
 def _arange(*bounds: Any, dtype: torch.dtype) -> Value:
@@ -256,7 +239,6 @@ OTHERS: dict[Any, Rule] = {
     **_same_name("cummax cummin cumprod cumsum logcumsumexp"),
     **dict.fromkeys([aten.index.Tensor, aten._unsafe_index.Tensor], _index),
     **dict.fromkeys([aten.nll_loss_backward, aten.nll_loss2d_backward], one_hot.nll_loss_backward),
-    **dict.fromkeys([aten.scatter.src, aten.scatter.value], _scatter),
     aten._fused_rms_norm_backward: _rms_norm_backward,
     aten._log_softmax_backward_data: one_hot.log_softmax_backward,
     aten._softmax: lambda x, dim, half_to_float: ops.softmax(widen(x) if half_to_float else x, dim),
@@ -282,7 +264,7 @@ OTHERS: dict[Any, Rule] = {
     aten.var_mean.correction: _variance(ops.var_mean),
 }
 
-RULES = VIEWS | POINTWISE | OTHERS | RANDOM | WINDOWS
+RULES = VIEWS | POINTWISE | OTHERS | RANDOM | SCATTERS | WINDOWS
 
 
 def find_rule(op: Any, table: dict[Any, Rule] = RULES) -> Rule | None:

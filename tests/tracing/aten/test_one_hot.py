@@ -43,10 +43,10 @@ def test_the_gradient_of_log_probabilities_sums_no_row():
 
 
 @pytest.mark.parametrize("index", [[[1], [1]], [[1] * 9] * 3], ids=["some rows", "many picks"])
-def test_other_gathers_keep_their_scatter(index):
+def test_other_gathers_have_a_scatter(index):
     def function(x, index):
         return x.gather(1, index)
 
     with counted() as growth:
         check_compiled(strict(function), function, [values(3, 4, grad=True), picks(*index)], largest_term=8)
-    assert growth.fallbacks == 1
+    assert growth.fallbacks == 0

@@ -1,0 +1,104 @@
+"""The rules for scatters, and which of them to leave to PyTorch, whose atomic adds keep no order."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from minifuser import ops
+from minifuser.errors import GraphError
+from minifuser.ir.primitives import as_size, with_size, wrap_dim
+from minifuser.ir.value import Operand, Value
+from minifuser.ops.gathers import at_least_1d
+from minifuser.ops.scatters import embedding_backward
+from minifuser.specialize.scatters import MAX_PAIRS, MAX_PICKS
+from minifuser.tracing.aten.nodes import aten, static, traced, typical
+
+MIN_SORTED_ELEMENTS = 1 << 23  # PyTorch's atomics add fewer before a sort has ended
+MIN_SORTED_INDICES = 3072  # of an embedding's gradient; from here on PyTorch sorts too
+MIN_SLICE_BYTES = 128  # that an index moves; with less, sorting the indices outweighs moving the data
+
+_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+_BY_ELEMENT = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+
+
+def _by_element(function: Callable[..., Value]) -> Callable[..., Value]:
+    """An empty index may have any rank and dtype."""
+    return lambda x, dim, index, src: x if 0 in index.shape else function(x, dim, index, src)
+
+
+def _index_fill(x: Value, dim: int, index: Value, value: Operand) -> Value:
+    target, index = at_least_1d(x), at_least_1d(index)
+    dim = wrap_dim(dim, target.ndim)
+    filled = ops.full(with_size(target.shape, dim, index.shape[0]), value, x.dtype)
+    index = ops.where(index < 0, index + target.shape[dim], index)
+    return ops.reshape(ops.index_copy(target, dim, index, filled), x.shape)
+
+
+def _embedding_backward(dy: Value, index: Value, rows: Any, padding_index: Any, by_frequency: bool) -> Value:
+    if by_frequency:
+        raise GraphError("it scales by frequency")
+    return embedding_backward(dy, index, as_size(rows), padding_index)
+
+
+SCATTERS: dict[Any, Callable[..., Value]] = {
+    **dict.fromkeys(_PUTS, ops.index_put),
+    **dict.fromkeys([aten.scatter.src, aten.scatter.value], _by_element(ops.scatter)),
+    **dict.fromkeys([aten.index_fill.int_Scalar, aten.index_fill.int_Tensor], _index_fill),
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.index_add.default: ops.index_add,
+    aten.index_copy.default: ops.index_copy,
+    aten.scatter_add.default: _by_element(ops.scatter_add),
+}
+
+
+class _Extent(NamedTuple):
+    picks: Any  # the indices along the scattered dim
+    places: int  # that an index can name
+    elements: int  # that are written
+    slice_elements: int  # that share an index
+    accumulates: bool
+
+
+def _extent(node: Node) -> _Extent:
+    result: Tensor = traced(node)
+    arguments: Any = node.args
+    shape = [*map(typical, result.shape)] or [1]
+    if node.target in _BY_ELEMENT:
+        index, dim = traced(arguments[2]), arguments[1]
+        source = arguments[2].args[0] if arguments[2].target is aten.expand.default else arguments[2]
+        elements, adds = typical(index.numel()), node.target is aten.scatter_add.default
+        picks = index.shape[dim] if index.ndim == result.ndim > 0 else 1
+        return _Extent(picks, shape[dim], elements, elements // max(1, typical(traced(source).numel())), adds)
+    if node.target in _PUTS:
+        given = {dim: traced(index) for dim, index in enumerate(arguments[1]) if index is not None}
+        columns = (_widest(x.shape[dim] for x in given.values() if x.ndim >= -dim) for dim in range(-32, 0))
+        picks, places = math.prod(columns), math.prod(shape[dim] for dim in given)
+        adds = bool(arguments[3] if len(arguments) > 3 else node.kwargs.get("accumulate"))
+    elif node.target is aten.embedding_dense_backward.default:
+        picks, places, adds = traced(arguments[1]).numel(), shape[0], True
+    else:
+        picks, places = traced(arguments[2]).numel(), shape[arguments[1]]
+        adds = node.target is aten.index_add.default
+    slice_elements = math.prod(shape) // max(places, 1)
+    return _Extent(picks, places, typical(picks) * slice_elements, slice_elements, adds)
+
+
+def _widest(sizes: Any) -> Any:
+    return next((size for size in sizes if static(size) != 1), 1)
+
+
+def written_bytes(node: Node) -> int:
+    return _extent(node).elements * int(traced(node).itemsize)
+
+
+def beats_pytorch(node: Node) -> bool:
+    """By the sizes of the traced call. A symbolic size may grow, so it takes no way that is quadratic."""
+    picks, places, elements, slice_elements, accumulates = _extent(node)
+    if (count := static(picks)) is not None and (count <= MAX_PICKS or places * elements <= MAX_PAIRS):
+        return True
+    sorts_anyway = node.target in (*_PUTS, aten.embedding_dense_backward.default)
+    is_large = elements >= MIN_SORTED_ELEMENTS or (sorts_anyway and typical(picks) > MIN_SORTED_INDICES)
+    return accumulates and is_large and slice_elements * traced(node).itemsize >= MIN_SLICE_BYTES

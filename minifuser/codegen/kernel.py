@@ -60,7 +60,7 @@ def assemble(draft: Draft, main: Block, finish: Block) -> Kernel:
         "E4M3_SATURATES": _E4M3_SATURATES,
     }
     header = [f"// {s}", f"using index_t = {'long long' if draft.parameters.wide_index else 'int'};"]
-    table_calls = draft.parameters.table_calls() if isinstance(s.hold, Tabled) else 0
+    table_calls = draft.parameters.table_calls() if isinstance(s.walk, Tabled) else 0
     source = print_kernel(header, constants, states, draft.parameters.declarations(), table_calls, functions)
     return Kernel(name, source, traits, s, draft.parameters, layout.total_bytes, table_calls)
 

@@ -95,7 +95,7 @@ def shared_layout(traits: Traits, s: Schedule) -> SharedLayout:
     used_again = (
         traits.scan_bytes > 0
         or traits.summing_laps[s.online] > 1
-        or s.walk != Once()
+        or not isinstance(s.walk, Once)
         or (is_grid and not owners)
     )
     bundles_offset = BARRIER_BYTES + (2 if used_again else 1) * mailbox

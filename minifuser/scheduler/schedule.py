@@ -78,6 +78,14 @@ class Once(Walk):
 
 
 @dataclass(frozen=True)
+class Tabled(Once):
+    """One launch serves many calls, whose parameters are in a table."""
+
+    def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
+        return {"the calls of a table share no scratch memory": s.blocks != Grid()}
+
+
+@dataclass(frozen=True)
 class Resident(Walk):
     """As many blocks as fit walk the tiles, with `prefetch` of them on their way to shared memory."""
 
@@ -166,11 +174,6 @@ class Streamed(Hold):
     def rules(self, s: Schedule, problem: Problem, device: DeviceModel) -> Rules:
         is_pointwise = not problem.traits.exchanges
         return {"only pointwise work is streamed, and once": is_pointwise and isinstance(s.walk, Once)}
-
-
-@dataclass(frozen=True)
-class Tabled(Streamed):
-    """One launch serves many calls, whose parameters are in a table."""
 
 
 @dataclass(frozen=True)

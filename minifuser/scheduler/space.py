@@ -92,8 +92,8 @@ def _variants(base: Schedule, problem: Problem, device: DeviceModel) -> Iterator
                 yield reread
                 if isinstance(reread.hold, Reread):
                     yield reread._replace(hold=Reread(warm=True))
-                elif items == 2:
-                    yield reread._replace(hold=Tabled())
+                if items == 2:
+                    yield reread._replace(walk=Tabled())
                 if traits.reading_laps > 1 and (step_bytes := stage_bytes(traits, reread)):
                     kept = (device.shared_bytes * eighths // 8 // step_bytes for eighths in (3, 5, 6))
                     yield from (reread._replace(hold=Reread(steps, warm=steps % 2 == 1)) for steps in kept)

@@ -8,7 +8,7 @@ from minifuser.scheduler.schedule import Tabled
 
 
 def look_up_call(draft: Draft, statements: Block) -> Block:
-    if not isinstance(draft.schedule.hold, Tabled):
+    if not isinstance(draft.schedule.walk, Tabled):
         return statements
     return block(
         Let("const int", "call", "last_at_most(table.first_blocks, blockIdx.x)"),

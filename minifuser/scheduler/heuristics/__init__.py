@@ -12,15 +12,18 @@ from minifuser.scheduler.heuristics.both_ways import both_ways
 from minifuser.scheduler.heuristics.column_sums import with_column_sums
 from minifuser.scheduler.heuristics.nested_rows import nested_rows
 from minifuser.scheduler.heuristics.ragged_rows import ragged_rows
+from minifuser.scheduler.heuristics.rereading import SERIAL_TERMS
 from minifuser.scheduler.heuristics.scanning import scanning
+from minifuser.scheduler.heuristics.sizing import LARGE_BLOCK, MEDIUM_BLOCK, choose_vectors
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
-from minifuser.scheduler.schedule import Schedule, Streamed, Tabled
+from minifuser.scheduler.schedule import Reread, Schedule, Streamed, Tabled, cluster_of
 
 __all__ = ["pick_for_batch", "pick_schedule"]
 
 LONG_ROW = 1 << 24  # elements: enough to fill any device
 BATCH_ITEMS = 2  # a block's search of the table is spread over more bytes
+TOTAL_ITEMS = 4
 
 
 @lru_cache(maxsize=4096)
@@ -45,8 +48,19 @@ def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
 
 
 def pick_for_batch(problem: Problem, device: DeviceModel) -> Schedule:
-    """Dense tensors of all sizes get one schedule, and so can share a launch."""
+    """Dense tensors of all sizes get one schedule, and so can share a launch. For a total there are two, and
+    a tensor that is too large for both is worth a launch of its own."""
     large = problem._replace(width=LONG_ROW) if problem.rows == 1 else problem
-    if not isinstance((picked := pick_schedule(large, device)).hold, Streamed):
-        return pick_schedule(problem, device)
-    return picked._replace(hold=Tabled()).split(items=max(picked.items, BATCH_ITEMS * (problem.rows == 1)))
+    if isinstance((picked := pick_schedule(large, device)).hold, Streamed):
+        return picked._replace(walk=Tabled()).split(
+            items=max(picked.items, BATCH_ITEMS * (problem.rows == 1))
+        )
+    if problem.rows == 1 and problem.traits.reading_laps == 1:
+        base = choose_vectors(large)._replace(walk=Tabled(), hold=Reread()).split(items=TOTAL_ITEMS)
+        widest = base.split(lanes=LARGE_BLOCK, blocks=cluster_of(device.max_cluster))
+        for s, most in ((base.split(lanes=MEDIUM_BLOCK), SERIAL_TERMS // 4), (widest, SERIAL_TERMS)):
+            if s.vectors_in(problem.width) <= most * s.lanes * s.cluster and not why_illegal(
+                s, problem, device
+            ):
+                return s
+    return pick_schedule(problem, device)

@@ -1,4 +1,5 @@
-"""Finds many like pieces of pointwise work that do not depend on each other, such as an optimizer's updates.
+"""Finds many like pieces of work that do not depend on each other, such as an optimizer's updates. A piece is
+pointwise, or ends in totals.
 
 Each piece becomes a region of its own, so like ones are planned once, and all run as one batch.
 """
@@ -21,6 +22,7 @@ from minifuser.tracing.aten.nodes import (
 )
 from minifuser.tracing.aten.recipes import cone, is_pointwise
 from minifuser.tracing.aten.regions import MIN_ALIKE, Region
+from minifuser.tracing.aten.totals import cut_after_totals, is_total
 
 
 def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | Region]:
@@ -29,7 +31,8 @@ def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | R
     batched: list[Node | Region] = []
     for _, run in itertools.groupby(steps, type):
         neighbours = list(run)
-        pieces = [x for step in neighbours if isinstance(step, Region) for x in _split(step, memory)]
+        regions = (x for step in neighbours if isinstance(step, Region) for x in cut_after_totals(step))
+        pieces = [x for region in regions for x in _split(region, memory)]
         batched += [] if pieces else neighbours
         for wave in _independent(pieces, memory):
             alike, others = _partition(wave)
@@ -42,7 +45,7 @@ def _kind(region: Region) -> Hashable:
     operands = [x for node in region.operands for x in results(node)]
     if not any(x.ndim and x.device == region.device for x in operands):
         return None
-    if not all(writes(x) or is_pointwise(x) for x in region.nodes):
+    if not all(writes(x) or is_pointwise(x) or is_total(x) for x in region.nodes):
         return None
     if not all(map(has_fixed_sizes, [*region.nodes, *region.operands])):
         return None

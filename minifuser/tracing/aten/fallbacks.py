@@ -37,6 +37,7 @@ _BY_DESIGN = {
 # They compute no elements.
 _BOOKKEEPING = re.compile(r"\.((new_)?empty|sym_|_assert|_functional_assert|_local_scalar_dense)")
 MAX_FUSED_PIECES = 6  # of a large cat: a kernel tests every piece for each element
+MAX_SMALL_PIECES = 128  # PyTorch joins that many in one launch, where we take several
 MAX_LONE_SCAN = 1 << 14  # elements, that one block scans in about the time of a launch
 FLEX_ATTENTION = "only Inductor has a kernel for it, and PyTorch builds the whole matrix of scores"
 
@@ -86,7 +87,7 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
         if reason is None and node in with_gaps and not nodes.writes(node):
             fallbacks[node] = Fallback(name, "its result has gaps in memory, which others can see", True)
         elif reason is None and _joins_many(node):
-            fallbacks[node] = Fallback(name, "PyTorch joins many large pieces faster", True)
+            fallbacks[node] = Fallback(name, "PyTorch joins many pieces faster", True)
         elif reason is None and _scans_one_long_row(node):
             fallbacks[node] = Fallback(name, "PyTorch spreads one long scan over the whole GPU", True)
         elif reason is None and find_rule(node.target, SCATTERS) and not beats_pytorch(node):
@@ -108,7 +109,8 @@ def _regroups_bytes(node: Node) -> bool:
 
 def _joins_many(node: Node) -> bool:
     pieces: Any = node.args[0] if node.target in (aten.cat.default, aten.stack.default) else ()
-    return len(pieces) > MAX_FUSED_PIECES and nodes.byte_count(node) >= nodes.LAUNCH_BYTES
+    is_large = nodes.byte_count(node) >= nodes.LAUNCH_BYTES
+    return len(pieces) > (MAX_FUSED_PIECES if is_large else MAX_SMALL_PIECES)
 
 
 def _scans_one_long_row(node: Node) -> bool:

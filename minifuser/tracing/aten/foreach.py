@@ -1,7 +1,7 @@
 """Passes over `_foreach_*` ops. The main one unrolls chains of them, so that each tensor's chain fuses.
 
 That pays if the tensors are enough for a batch. It also pays if PyTorch would run some op tensor by tensor,
-as it does where operands differ in shape. A lone list op stays with PyTorch, which moves no more bytes.
+as it does where operands differ in shape. A lone pointwise one stays with PyTorch, which moves no more bytes.
 """
 
 import operator
@@ -27,6 +27,7 @@ from minifuser.tracing.aten.regions import MIN_ALIKE
 from minifuser.tracing.aten.rules import POINTWISE, find_rule
 
 _PREFIX = "aten._foreach_"
+_NORM = aten._foreach_norm.Scalar
 _WITH_A_NUMBER = {"maximum": "clamp_min", "minimum": "clamp_max"}  # torch.maximum takes none
 
 
@@ -87,6 +88,8 @@ def unroll_foreach(graph: Graph, on_cpu: bool) -> None:
 
 
 def _starts_batch(node: Node, candidates: set[Node]) -> bool:
+    if node.target is _NORM:
+        return len(results(node)) >= MIN_ALIKE and all(map(has_fixed_sizes, node.all_input_nodes))
     is_many = sum(x.ndim > 0 for x in results(node)) >= MIN_ALIKE and has_fixed_sizes(node)
     return is_many and any(user in candidates for item in node.users for user in item.users)
 
@@ -94,7 +97,7 @@ def _starts_batch(node: Node, candidates: set[Node]) -> bool:
 def _can_unroll(node: Node, on_cpu: bool) -> bool:
     name = op_name(node)
     single = getattr(aten, name.removeprefix(_PREFIX), None) if name.startswith(_PREFIX) else None
-    if not find_rule(single, POINTWISE):
+    if not (find_rule(single, POINTWISE) or node.target is _NORM):
         return False
     tensors = [x for each in (node, *node.all_input_nodes) for x in results(each)]
     if not results(node) or not all(is_fusable_tensor(x, on_cpu) for x in tensors):
@@ -122,7 +125,10 @@ def _unroll(node: Node) -> None:
         args = [x[position] if isinstance(x, list) else x for x in node.args]
         if name in ("addcmul", "addcdiv") and len(args) > 3:
             kwargs["value"] = args.pop()
-        if not (isinstance(args[-1], Node) and results(args[-1])):
+        if node.target is _NORM:
+            name, kwargs = "linalg_vector_norm", kwargs | dict(zip(["dtype"], args[2:], strict=False))
+            del args[2:]
+        elif not (isinstance(args[-1], Node) and results(args[-1])):
             name = _WITH_A_NUMBER.get(name, name)
         overload = torch._C._jit_resolve_packet(
             f"aten::{name}", *map_arg(args, traced), **map_arg(kwargs, traced)

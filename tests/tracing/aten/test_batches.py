@@ -134,3 +134,25 @@ def test_the_casts_of_weights_and_of_their_gradients_share_launches(monkeypatch,
     found, counts = run(strict)
     torch.testing.assert_close(found, run(lambda f: f)[0], rtol=0, atol=0)
     assert counts == (7 + 1, 7 + launches)
+
+
+def norm_with_list_ops(gradients):
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+
+
+def clip_with_a_loop(gradients):
+    total = sum(x.square().sum() for x in gradients).sqrt()
+    for x in gradients:
+        x.mul_((1 / total).clamp(max=1))
+    return total
+
+
+def scale_each_by_its_own(gradients):
+    return [x / (x.abs().amax() + x.abs().sum()) for x in gradients]
+
+
+@pytest.mark.parametrize(
+    ("step", "most"), [(norm_with_list_ops, 2), (clip_with_a_loop, 4), (scale_each_by_its_own, 2)]
+)
+def test_the_totals_of_many_tensors_are_one_launch(step, most):
+    assert launches_of(strict(step), step, [tensors(0, SHAPES * 3)]) <= most

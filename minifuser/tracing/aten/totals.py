@@ -1,0 +1,61 @@
+"""Cuts a region after the totals of many tensors, such as norms for clipping, so that they make a batch."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from torch import Tensor
+from torch.fx import Node
+
+from minifuser.tracing.aten.nodes import is_single, is_view, traced, writes
+from minifuser.tracing.aten.recipes import cone, is_pointwise
+from minifuser.tracing.aten.regions import MAX_JOINT_UPDATES, MIN_ALIKE, Region
+
+
+def is_total(node: Node) -> bool:
+    """Whether it reduces a whole tensor to one number."""
+    if is_pointwise(node) or writes(node) or not isinstance(traced(node), Tensor) or not is_single(node):
+        return False
+    return len(node.all_input_nodes) == 1 and not is_single(node.all_input_nodes[0])
+
+
+def cut_after_totals(region: Region) -> list[Region]:
+    """The totals; then the numbers that many of them make, which no later piece should compute again; then
+    the rest."""
+    early = set(region.operands)
+    for node in region.nodes:
+        if is_pointwise(node) and early.issuperset(node.all_input_nodes):
+            early.add(node)
+    totals = [x for x in region.nodes if is_total(x) and x.all_input_nodes[0] in early]
+    if len(totals) < MIN_ALIKE:
+        return [region]
+    first, rest = _cut(region, totals)
+    repeats_work = any(not is_single(x) and not is_view(x) for x in set(first.nodes) & set(rest.nodes))
+    if repeats_work and len(totals) <= MAX_JOINT_UPDATES:
+        return [region]
+    sources: dict[Node, set[Node]] = {x: {x} for x in totals}
+    for node in rest.nodes:
+        found = set[Node]().union(*(sources.get(x, ()) for x in node.all_input_nodes))
+        sources[node] = set(list(found)[:MIN_ALIKE])
+    large = (x for x in rest.nodes if not is_single(x))
+    common = {x for node in large for x in node.all_input_nodes if len(sources.get(x, ())) == MIN_ALIKE}
+    numbers = [x for x in rest.nodes if x in common and is_single(x) and not is_view(x)]
+    return [x for x in (first, *_cut(rest, numbers)) if x.nodes]
+
+
+def _cut(region: Region, results: Collection[Node]) -> tuple[Region, Region]:
+    """What computes `results`, and what is left to do after that."""
+    outside, stored = set(region.operands), set(results)
+    before = cone(results, outside.__contains__)[0]
+    stored |= {x for x in region.outputs if x in before and is_single(x)}
+    later = [x for x in region.roots if x not in stored]
+    after = cone(later, (outside | stored).__contains__)[0]
+    return (
+        replace(
+            region,
+            nodes=[x for x in region.nodes if x in before],
+            outputs=[x for x in region.nodes if x in stored],
+        ),
+        replace(
+            region, nodes=[x for x in region.nodes if x in after], outputs=[x for x in later if not writes(x)]
+        ),
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -18,8 +19,8 @@ from benchmarks.timing import Timer, rotation, total_bytes
 from benchmarks.workloads import add_selection_arguments, as_list, selected
 
 
-def graph_api(workload):
-    executor = mf.FusionExecutorCache(workload.fusion())
+def graph_api(workload, **options):
+    executor = mf.FusionExecutorCache(workload.fusion(), options=options)
     return lambda *inputs: executor.runFusionWithInputs(inputs)
 
 
@@ -34,12 +35,14 @@ def compiled(**options):
 IMPLEMENTATIONS = {
     "minifuser": graph_api,
     "backend": compiled(backend=mf.backend, options={"strict": True}),
+    "invariant": functools.partial(graph_api, batch_invariant=True),
+    "tuned": functools.partial(graph_api, autotune=True),
     "eager": lambda workload: workload.program.pytorch,
     "inductor": compiled(),
     "max-autotune": compiled(mode="max-autotune-no-cudagraphs"),
     **peers.INSTALLED,
 }
-OURS = ("minifuser", "backend")
+OURS = ("minifuser", "backend", "invariant", "tuned")
 
 
 def largest_error(output, reference):
@@ -76,9 +79,10 @@ def measure(workload, names, timer):
 def warm_up(job):
     """Fills the compilers' disk caches."""
     workload, name = job
-    if name == "minifuser":
-        mf.FusionExecutorCache(workload.fusion()).explain(workload.inputs("meta"))
-    elif name not in ("backend", "eager") and peers.covers(name, workload):
+    if name in ("minifuser", "invariant"):
+        options = {"batch_invariant": name == "invariant"}
+        mf.FusionExecutorCache(workload.fusion(), options=options).explain(workload.inputs("meta"))
+    elif name not in (*OURS, "eager") and peers.covers(name, workload):
         with contextlib.suppress(Exception):  # `measure` reports it
             IMPLEMENTATIONS[name](workload)(*workload.inputs())
         torch.cuda.empty_cache()

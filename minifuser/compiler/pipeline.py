@@ -6,6 +6,7 @@ graphs, which come before there is a fusion, are listed in tracing/aten/planning
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from minifuser.codegen.draft import Draft
@@ -30,6 +31,7 @@ from minifuser.codegen.passes.tables import look_up_call
 from minifuser.codegen.passes.tiles import prefetch, walk_tiles
 from minifuser.codegen.tree import Block
 from minifuser.codegen.tree_verifier import verify_tree
+from minifuser.compiler import invariance
 from minifuser.compiler.program import CompiledProgram, link
 from minifuser.errors import CompileError
 from minifuser.ir.fusion import Fusion
@@ -138,8 +140,16 @@ class Program:
 def build_program(
     fusion: Fusion, signature: Signature, device: DeviceModel, heuristic: Heuristic, options: Options
 ) -> Program:
-    graph, segments = segment(wrap_rolls(concretize(fusion, signature)), device, lower, REGROUPINGS)
-    arrangements = [arrange(each.body, graph.facts) for each in segments]
+    graph = wrap_rolls(concretize(fusion, signature))
+    if options.batch_invariant:
+        graph, segments = segment(graph, device, invariance.lower, invariance.REGROUPINGS)
+        arrangements = [
+            invariance.arrange(x.body, graph.facts) or arrange(x.body, graph.facts) for x in segments
+        ]
+        heuristic = partial(invariance.pick, heuristic)
+    else:
+        graph, segments = segment(graph, device, lower, REGROUPINGS)
+        arrangements = [arrange(each.body, graph.facts) for each in segments]
     traits = [describe_traits(arrangement) for arrangement in arrangements]
     extents = [(groups * rows, width) for groups, rows, width in (each.body.extents for each in arrangements)]
     bind, rows_and_widths = graph.facts.guards().compile(), graph.facts.compile_sizes(extents)

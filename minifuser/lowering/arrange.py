@@ -61,7 +61,8 @@ def order_axes(body: Body, facts: Facts) -> Body:
     return body.with_axes(body.groups, rows, columns)
 
 
-def measure_accesses(body: Body, facts: Facts) -> Arrangement:
+def measure_accesses(body: Body, facts: Facts, vector: int = 1) -> Arrangement:
+    """A thread may take `vector` columns at a time, even if memory gains nothing by it."""
     votes, rows, columns = _contiguity_votes(body, facts), body.rows, body.columns
     row_votes, column_votes = (votes[axes[-1]] if axes else 0 for axes in (rows, columns))
 
@@ -72,6 +73,7 @@ def measure_accesses(body: Body, facts: Facts) -> Arrangement:
     if body.bundle > MAX_TEAMS:  # only vectors of rows get it into one block
         row_divisor = math.gcd(body.bundle, MAX_ROW_VECTOR)
     column_divisor = facts.alignment([columns[-1].extent], widest) if column_votes else 1
+    column_divisor = max(column_divisor, facts.alignment([x.extent for x in columns[-1:]] or [1], vector))
     if body.padding:  # a longer vector could have a run that lies wholly outside the tensor
         column_divisor = min(
             VECTOR_BYTES // x.itemsize for x in body.having(*ACCESSES) if columns[-1] in x.axes

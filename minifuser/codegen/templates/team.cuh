@@ -70,7 +70,8 @@ struct InCluster {
   }
 };
 
-// Every warp reads the letters of every other, so one barrier is enough.
+// Every warp reads the letters of every other, so one barrier is enough. Lanes meet in one binary tree, wherever they
+// lie: batch invariance counts on that.
 template <class Scope, class State> __forceinline__ void team_reduce(State (&states)[ROW_VECTOR], int team, int lane, int& turn) {
   constexpr int SENDERS = WARPS * CLUSTER;
   #pragma unroll
@@ -80,14 +81,13 @@ template <class Scope, class State> __forceinline__ void team_reduce(State (&sta
     State* letters = open_mailbox<State>(turn) + team;
     Scope::post(states, letters + (blockIdx.x % CLUSTER * WARPS + lane / LANES_IN_WARP) * SLOTS, lane % LANES_IN_WARP, turn++);
     constexpr int READERS = SENDERS <= 4 ? 1 : LANES_IN_WARP;  // a few letters cost less than shuffles
+    constexpr int SHARE = (SENDERS + READERS - 1) / READERS;
     #pragma unroll
     for (int k = 0; k < ROW_VECTOR; ++k) {
-      const State* letter = letters + lane % READERS * SLOTS + k * TEAMS;
-      states[k] = lane % READERS < SENDERS ? *letter : State::identity();
-      #pragma unroll
-      for (int next = READERS; next < SENDERS; next += READERS) {
-        if (next + lane % READERS < SENDERS) states[k].merge(letter[next * SLOTS]);
-      }
+      states[k] = merge_tree<SHARE>([&](int n) {
+        const int sender = lane % READERS * SHARE + n;
+        return SENDERS % READERS == 0 || sender < SENDERS ? letters[sender * SLOTS + k * TEAMS] : State::identity();
+      });
       if constexpr (READERS > 1) warp_reduce(states[k]);
     }
   }

@@ -61,7 +61,9 @@ def uses_gpu(graph: Graph) -> bool:
     return any(x.is_cuda for node in graph.nodes for x in results(node))
 
 
-def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback]]:
+def classify(
+    graph: Graph, on_cpu: bool, batch_invariant: bool = False
+) -> tuple[set[Node], dict[Node, Fallback]]:
     """The nodes that can fuse, and those that compute in PyTorch. The rest are views and bookkeeping."""
     has_gpu, with_gaps = uses_gpu(graph), visible_gaps(graph)
     # A fusion can write only to a tensor that it is passed. With the other views of that memory passed too,
@@ -88,7 +90,7 @@ def classify(graph: Graph, on_cpu: bool) -> tuple[set[Node], dict[Node, Fallback
             fallbacks[node] = Fallback(name, "its result has gaps in memory, which others can see", True)
         elif reason is None and _joins_many(node):
             fallbacks[node] = Fallback(name, "PyTorch joins many pieces faster", True)
-        elif reason is None and _scans_one_long_row(node):
+        elif reason is None and not batch_invariant and _scans_one_long_row(node):
             fallbacks[node] = Fallback(name, "PyTorch spreads one long scan over the whole GPU", True)
         elif reason is None and find_rule(node.target, SCATTERS) and not beats_pytorch(node):
             fallbacks[node] = Fallback(

@@ -41,6 +41,13 @@ def results(node: Node) -> list[torch.Tensor]:
     return [x for x in (found if isinstance(found, Sequence) else [found]) if isinstance(x, torch.Tensor)]
 
 
+def round_every_result(graph: Graph) -> None:
+    """As in eager. No bits then depend on which values are stored, which depends on sizes."""
+    for node in graph.nodes:
+        if isinstance(traced(node), torch.Tensor):
+            node.meta[ROUNDED] = True
+
+
 def first_operand(node: Node) -> Node:
     operand = node.args[0]
     assert isinstance(operand, Node)

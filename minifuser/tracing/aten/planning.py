@@ -100,9 +100,11 @@ def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Seq
         unroll_foreach(module.graph, on_cpu)
         write_in_place(module.graph)
         honour_layout_tags(module.graph)
+        if options.batch_invariant:
+            nodes.round_every_result(module.graph)
         for update in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
             module.graph.output_node().replace_input_with(update, nodes.first_operand(update))
-        fusable, fallbacks = classify(module.graph, on_cpu)
+        fusable, fallbacks = classify(module.graph, on_cpu, options.batch_invariant)
         if refused := {
             each.op: each.reason for each in fallbacks.values() if options.strict and not each.by_design
         }:

@@ -1,0 +1,52 @@
+"""The passes under `Options.batch_invariant`. They leave out all that would order a row's sums by the size of
+the whole tensor, or by an address."""
+
+from collections.abc import Callable, Mapping
+
+from minifuser.ir.graph import Node
+from minifuser.lowering import lower as lowering
+from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
+from minifuser.lowering.body import Body
+from minifuser.lowering.refusal import Refusal
+from minifuser.lowering.verifier import verify_body
+from minifuser.scheduler.device import DeviceModel
+from minifuser.scheduler.heuristics.fixed_order import LANE_ELEMENTS, VECTOR, pick_in_fixed_order
+from minifuser.scheduler.heuristics.sizing import MEDIUM_BLOCK
+from minifuser.scheduler.problem import Problem
+from minifuser.scheduler.scattered_outputs import scatter_outputs
+from minifuser.scheduler.schedule import Schedule
+from minifuser.specialize.concretize import ConcreteGraph
+from minifuser.specialize.facts import Facts
+from minifuser.specialize.signature import Buffer
+
+REGROUPINGS = (scatter_outputs,)
+
+
+def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping[Node, Buffer]) -> Body:
+    """A sum over all the rows may still ride along, since it belongs to no row."""
+    body = lowering.lower(graph, targets, sources)
+    is_wide = bool(body.trailing) and graph.facts.less(MEDIUM_BLOCK * LANE_ELEMENTS, body.extents[-1])
+    if body.folded or body.groups or is_wide:
+        raise Refusal("in this kernel, the order of its sums would depend on the batch")
+    return body
+
+
+def arrange(body: Body, facts: Facts) -> Arrangement | None:
+    """None for pointwise work, which has no order."""
+    if not body.having("reduce", "scan"):
+        return None
+    body = merge_axes(body, facts)
+    body = body.with_axes((), order_axes(body, facts).rows, body.columns)
+    verify_body(body)
+    return measure_accesses(body, facts, VECTOR)
+
+
+def has_order(problem: Problem) -> bool:
+    traits = problem.traits
+    return bool(traits.exchanges or traits.scan_bytes) and not traits.ragged_row_vector
+
+
+def pick(
+    usual: Callable[[Problem, DeviceModel], Schedule], problem: Problem, device: DeviceModel
+) -> Schedule:
+    return (pick_in_fixed_order if has_order(problem) else usual)(problem, device)

@@ -1,10 +1,11 @@
-"""Training steps (forward and backward, bf16 autocast) in eager, Inductor and minifuser.
+"""Training steps (bf16 autocast, with a compiled AdamW) in eager, Inductor and minifuser.
 
     python -m benchmarks.models [gpt2 resnet ...] [--compilers minifuser eager] [--jobs 1]
 
 Each model and compiler has a process of its own, with empty caches. Up to --jobs of them compile at once,
 which slows all alike; --jobs 1 gives the times of an idle machine. Then they are timed one after the other.
-"device" is the sum of a step's kernel times.
+"device" is the sum of a step's kernel times, and "fusable" the part of it outside matrix products,
+convolutions and attention.
 """
 
 import argparse
@@ -29,6 +30,8 @@ MODELS = (
 )  # slowest to compile first
 COMPILERS = ("inductor", "minifuser", "eager")
 CACHES = ("MINIFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+LIBRARY_WORDS = "gemm|nvjet|cutlass|cublas|cudnn|xmma|conv|[wd]grad|flash|fmha|splitk|nchwToNhwc|nhwcToNchw"
+LIBRARY = f"(?i)^(?!minifuser|triton).*({LIBRARY_WORDS})"
 WARM_UP_STEPS, ROUNDS, STEPS_A_ROUND = 3, 5, 4
 
 
@@ -46,12 +49,17 @@ class Trainer:
             with torch.autocast(options.device, torch.bfloat16):
                 return self.model(**inputs)["loss"]
 
-        self.loss = loss if compiler == "eager" else torch.compile(loss, backend=compiler)
+        def compiled(function):
+            return function if compiler == "eager" else torch.compile(function, backend=compiler)
+
+        self.loss = compiled(loss)
+        self.update = compiled(torch.optim.AdamW(self.model.parameters(), lr=1e-5, foreach=True).step)
 
     def step(self):
         self.model.zero_grad()
         loss = self.loss()
         loss.backward()
+        self.update()
         return loss.detach()
 
     def seconds(self, steps):
@@ -88,7 +96,11 @@ class Trainer:
         from benchmarks.profiles import Profile
 
         profile = Profile(self.step, "cuda" if self.on_gpu else "cpu")
-        return {"device, ms": profile.microseconds() / 1e3, "profile": profile.slowest(None)}
+        times = {
+            "device, ms": profile.microseconds() / 1e3,
+            "fusable, ms": profile.microseconds(LIBRARY) / 1e3,
+        }
+        return times | {"profile": profile.slowest(None)}
 
 
 def serve(connection, name, compiler, options, cache):
@@ -143,6 +155,7 @@ def main():
         "step, ms": ".2f",
         "host, ms": ".2f",
         "device, ms": ".2f",
+        "fusable, ms": ".2f",
         "peak, MiB": ".0f",
         "first step, s": ".1f",
         "loss": ".3f",

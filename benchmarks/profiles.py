@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 
 import torch
 
@@ -19,11 +20,12 @@ class Profile:
             x for x in profiler.events() if x.device_type.name == kind and not x.is_user_annotation
         ]
 
-    def microseconds(self):
-        """The sum of kernel times. A kernel that is launched early overlaps the last, which counts once."""
+    def microseconds(self, left_out="(?!)"):
+        """The sum of kernel times. A kernel that is launched early overlaps the last, which counts once.
+        `left_out` is a pattern for names."""
         total, busy_until = 0.0, -math.inf
-        for start, end in sorted((x.time_range.start, x.time_range.end) for x in self.kernels):
-            total += max(0.0, end - max(start, busy_until))
+        for start, end, name in sorted((x.time_range.start, x.time_range.end, x.name) for x in self.kernels):
+            total += 0.0 if re.search(left_out, name) else max(0.0, end - max(start, busy_until))
             busy_until = max(busy_until, end)
         return total
 

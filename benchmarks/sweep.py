@@ -19,12 +19,12 @@ import torch
 
 import minifuser as mf
 from benchmarks import layers, norms, steps
-from benchmarks.neighbours import other_blocks, other_kinds
 from benchmarks.timing import rotation
 from benchmarks.workloads import SMALL, STANDARD, random_workloads
 from minifuser.devices import nvrtc
 from minifuser.runtime.executor import Executor, open_device
 from minifuser.runtime.launch import LoadedProgram
+from minifuser.scheduler.neighbours import other_blocks, other_kinds
 
 MAX_SPILLED_BYTES = 64
 TURNS_BETWEEN_KINDS = 20

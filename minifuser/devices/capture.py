@@ -34,7 +34,7 @@ def raw_stream(device: torch.device) -> int:
 def capture(run: Callable[[], _T], device: torch.device, pool: Any) -> tuple[Any, _T]:
     """The graph of all that `run` launches, and its result, which holds no values until a replay."""
     graph = torch.cuda.CUDAGraph()
-    with _capturing, torch.cuda.device(device), torch.cuda.stream(_side_stream(device)), _own_workspaces():
+    with _capturing, torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             result = run()
@@ -60,7 +60,7 @@ def _abandon(graph: Any, device: torch.device, pool: Any) -> None:
 
 
 @contextlib.contextmanager
-def _own_workspaces() -> Iterator[None]:
+def own_workspaces() -> Iterator[None]:
     """cuBLAS's workspace must be a temporary of the graph, since others may free the one that torch keeps."""
     torch._C._cuda_clearCublasWorkspaces()
     try:

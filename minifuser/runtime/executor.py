@@ -34,6 +34,7 @@ from minifuser.options import Options
 from minifuser.runtime.inputs import InputRules
 from minifuser.runtime.launch import LoadedProgram, Plan
 from minifuser.runtime.shortcut import Shortcut, compile_shortcut, refuse
+from minifuser.runtime.tuning import Tuner
 from minifuser.scheduler.device import H100, DeviceModel
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.schedule import Schedule
@@ -89,7 +90,8 @@ class Executor:
         self.programs: dict[Program, Signature] = {}  # each with the call that it was built for
         self.runtimes: dict[tuple[Program, tuple[Schedule, ...]], Runtime] = {}
         self.recent = Call(lambda *_: [], refuse, [], None)
-        self._heuristic, self._device_model = heuristic, device_model
+        self._tuner = Tuner(heuristic) if options.autotune else None
+        self._heuristic, self._device_model = self._tuner or heuristic, device_model
         self._shortcut_for = compile_shortcut(self.rules)
         self._compiling = threading.RLock()
 
@@ -172,6 +174,8 @@ class Executor:
     def _prepare(self, inputs: Sequence[Any]) -> Call:
         signature = entries, context = self.signature(inputs)
         with self._compiling:
+            if self._tuner and context.device.type != "meta" and not context.overlapping:
+                self._tuner.tune(*self.program_for(signature), inputs, open_device(context.device))
             runtime, bindings = self.runtime_for(signature)
             try:
                 plan = runtime.loaded.plan(bindings)

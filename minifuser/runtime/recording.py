@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from minifuser.counters import counts
-from minifuser.devices.capture import CaptureFailed, capture, count_users, unowned
+from minifuser.devices.capture import CaptureFailed, capture, count_users, own_workspaces, unowned
 
 Runner: TypeAlias = Callable[[list[Any]], Any]
 
@@ -84,7 +84,8 @@ class Recording:
         self._expanded = [n for n, at in enumerate(copied) if 0 in arguments[at].stride()]
         self._inputs = _Copies([_unexpanded(inputs[position]) for position in copied])
         launches, fallbacks = counts.launches, counts.fallbacks
-        self._graph, results = capture(lambda: run(list(inputs)), device, pool.handle)
+        with own_workspaces():
+            self._graph, results = capture(lambda: run(list(inputs)), device, pool.handle)
         self._launches, self._fallbacks = counts.launches - launches, counts.fallbacks - fallbacks
         counts.launches, counts.fallbacks = launches, fallbacks
         pool.graph = self._graph

@@ -1,5 +1,7 @@
 """Reads from an ATen graph, before it is planned, what CUDA graphs must know about it."""
 
+from collections.abc import Container
+
 import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -26,8 +28,12 @@ def describe_capture(kind: str, module: GraphModule) -> Capture:
     elif any(x.is_cpu for node in written for x in results(node)):
         obstacle = "it writes to a tensor on the CPU"
     metadata = TracingContext.get().fw_metadata if kind == "forward" else None
-    positions = ([n for n, x in enumerate(inputs) if x in found] for found in (written, addressed, seeds))
-    return Capture(obstacle, *map(tuple, positions), first_saved=metadata.num_forward if metadata else None)  # type: ignore[misc]
+
+    def positions(found: Container[object]) -> tuple[int, ...]:
+        return tuple(position for position, x in enumerate(inputs) if x in found)
+
+    first_saved = metadata.num_forward if metadata else None
+    return Capture(obstacle, positions(written), positions(addressed), positions(seeds), first_saved)
 
 
 def _obstacle(node: Node) -> str | None:

@@ -1,10 +1,14 @@
 """The schedules near a given one, for a search to try."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
+from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics.sizing import clamp, item_bytes
 from minifuser.scheduler.legality import why_illegal
+from minifuser.scheduler.problem import Problem, Traits
 from minifuser.scheduler.resources import shared_layout, stage_bytes
 from minifuser.scheduler.schedule import (
     Grid,
@@ -14,6 +18,7 @@ from minifuser.scheduler.schedule import (
     Registers,
     Reread,
     Resident,
+    Schedule,
     Shared,
     cluster_of,
 )
@@ -22,7 +27,7 @@ MAX_ITEMS = 32
 MAX_LOADED_BYTES = 320  # in one thread's registers
 
 
-def other_kinds(s, problem, device):
+def other_kinds(s: Schedule, problem: Problem, device: DeviceModel) -> list[Schedule]:
     """With the same block, but another walk, hold or count of blocks."""
     hoist = s.hold.hoist if isinstance(s.hold, Held) else False
     found = [s._replace(hold=replace(s.hold, warm=not s.hold.warm))] if isinstance(s.hold, Reread) else []
@@ -49,7 +54,7 @@ def other_kinds(s, problem, device):
     return _usable(found, problem, device)
 
 
-def other_blocks(s, problem, device):
+def other_blocks(s: Schedule, problem: Problem, device: DeviceModel) -> list[Schedule]:
     """With one thing changed, and what must change with it."""
     found = [s._replace(online=not s.online), s.split(items=s.items + 1)]
     if s.walk != Once() or not isinstance(s.hold, Held):
@@ -66,7 +71,7 @@ def other_blocks(s, problem, device):
         for teams in (-(-vectors // -(-vectors // most)) for most in (32, 64, 128)):
             found.append(s.split(teams=teams, lanes=s.threads // teams))
     for factor in (2, 0.5):
-        up, down = (lambda n, by=by: max(1, int(n * by)) for by in (factor, 1 / factor))
+        up, down = partial(_scaled, factor), partial(_scaled, 1 / factor)
         blocks = s.blocks if s.blocks == Grid() else cluster_of(up(s.cluster))
         found += [
             s.split(lanes=up(s.lanes))._replace(blocks_per_sm=s.blocks_per_sm and down(s.blocks_per_sm)),
@@ -83,12 +88,16 @@ def other_blocks(s, problem, device):
     return _usable(found, problem, device)
 
 
-def _usable(schedules, problem, device):
+def _scaled(factor: float, count: int) -> int:
+    return max(1, int(count * factor))
+
+
+def _usable(schedules: Iterable[Schedule], problem: Problem, device: DeviceModel) -> list[Schedule]:
     fitted = dict.fromkeys(_fitted(s, problem, device) for s in schedules)
     return [s for s in fitted if _is_plausible(s, problem.traits) and not why_illegal(s, problem, device)]
 
 
-def _fitted(s, problem, device):
+def _fitted(s: Schedule, problem: Problem, device: DeviceModel) -> Schedule:
     """It covers the row, or fills its share of shared memory."""
     traits = problem.traits
     is_held = isinstance(s.hold, Held) and s.walk != Lagged()
@@ -105,7 +114,7 @@ def _fitted(s, problem, device):
     return s
 
 
-def _is_plausible(s, traits):
+def _is_plausible(s: Schedule, traits: Traits) -> bool:
     loaded = item_bytes(traits.streamed, s) * s.items
     room = MAX_LOADED_BYTES * (2 if isinstance(s.hold, Shared) else 1)
     fits = max(s.vector, s.row_vector) <= 2 * traits.full_vector and 0 < s.items <= MAX_ITEMS

@@ -1,6 +1,14 @@
 """What users call: each name here is also `mf.<name>`. See docs/ops.md."""
 
 from minifuser.ops.activations import gelu, leaky_relu, relu, silu, softplus
+from minifuser.ops.adaptive_pools import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
 from minifuser.ops.channel_norms import (
     batch_norm,
     batch_norm_backward,
@@ -11,6 +19,7 @@ from minifuser.ops.channel_norms import (
 )
 from minifuser.ops.creation import DropoutResult, dropout, dropout_backward, full, iota, rand, randn
 from minifuser.ops.gathers import embedding, gather, index_select
+from minifuser.ops.interpolation import interpolate
 from minifuser.ops.joins import cat, pad, roll, select_scatter, slice_scatter, stack
 from minifuser.ops.losses import CrossEntropyResult, cross_entropy, cross_entropy_backward
 from minifuser.ops.norms import (
@@ -23,6 +32,7 @@ from minifuser.ops.norms import (
     rms_norm,
     rms_norm_backward,
 )
+from minifuser.ops.patches import fold, unfold, unfold_copy
 from minifuser.ops.pointwise import (
     abs,
     acos,
@@ -152,6 +162,12 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "add",
     "addcdiv",
     "addcmul",
@@ -209,6 +225,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "fold",
     "frac",
     "full",
     "gather",
@@ -223,6 +240,7 @@ __all__ = [
     "index_select",
     "instance_norm",
     "instance_norm_backward",
+    "interpolate",
     "iota",
     "isfinite",
     "isinf",
@@ -302,6 +320,8 @@ __all__ = [
     "topk",
     "transpose",
     "trunc",
+    "unfold",
+    "unfold_copy",
     "unsqueeze",
     "var",
     "var_mean",

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes, subscript
 from minifuser.ir.primitives import SizeLike, as_size, require, take_slice, with_size
-from minifuser.ir.sizes import Size
+from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, result_type
-from minifuser.ops.checks import as_shape, axis, check_choice, tensor, with_shape
+from minifuser.ops import margins
+from minifuser.ops.checks import as_shape, axis, check_choice, tensor, widen, with_shape
 from minifuser.ops.creation import full, positions
 from minifuser.ops.pointwise import where
 from minifuser.ops.views import expand, unsqueeze
@@ -63,9 +64,13 @@ def roll(x: Value, shifts: SizeLike | Sequence[SizeLike], dims: int | Sequence[i
 def pad(x: Value, pad: Sequence[SizeLike], mode: str = "constant", value: Operand | None = None) -> Value:
     """As `torch.nn.functional.pad`: a pair of widths for each dim, from the last. A negative width crops."""
     x, widths = tensor(x, "pad: x"), as_shape(pad, "pad: pad")
-    check_choice(mode, ["constant"], "pad: mode")
+    check_choice(mode, ["constant", *margins.MODES], "pad: mode")
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise GraphError(f"pad: pad: expected at most {x.ndim} pairs of widths, got {list(widths)}")
+    if mode != "constant":
+        if isinstance(value, Value) or value not in (None, 0):
+            raise GraphError(f"pad: value: expected none for mode {mode!r}")
+        return _pad_with_copies(x, widths, mode)
     fill = 0 if value is None else value
     for pair in range(len(widths) // 2):
         dim, ends = x.ndim - 1 - pair, widths[2 * pair : 2 * pair + 2]
@@ -75,6 +80,33 @@ def pad(x: Value, pad: Sequence[SizeLike], mode: str = "constant", value: Operan
         )
         x = _join([before, x, after], dim)
     return x
+
+
+def _pairs(widths: Shape) -> list[tuple[int, Size, Size]]:
+    found = zip(range(-1, -1 - len(widths) // 2, -1), widths[::2], widths[1::2], strict=True)
+    return [(dim, before, after) for dim, before, after in found if (before, after) != (0, 0)]
+
+
+def _clipped(function: str, widths: Shape) -> Shape:
+    return tuple(sizes.call(function, 0, width) for width in widths)
+
+
+def _pad_with_copies(x: Value, widths: Shape, mode: str) -> Value:
+    """As in torch, a circle is cropped before it is copied, and the others after."""
+    if mode == "circular":
+        x, widths = pad(x, _clipped("min", widths)), _clipped("max", widths)
+    for dim, before, after in _pairs(widths):
+        x = margins.with_margins(x, dim, before, after, mode)
+    return x
+
+
+def pad_backward(dy: Value, widths: Shape, mode: str) -> Value:
+    """For a mode other than "constant"."""
+    cropped = [-width for width in _clipped("min", widths)]
+    total = widen(dy) if mode == "circular" else pad(widen(dy), cropped)
+    for dim, before, after in reversed(_pairs(_clipped("max", widths))):
+        total = margins.without_margins(total, dim, before, after, mode)
+    return primitives.convert(pad(total, cropped) if mode == "circular" else total, dy.dtype)
 
 
 def _crop(x: Value, dim: int, before: Size, after: Size) -> Value:

@@ -11,7 +11,8 @@ from minifuser.ir.value import Value
 from minifuser.ops.checks import widen
 from minifuser.ops.pointwise import abs, fma, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
-from minifuser.ops.windows import Window, counter, padded, window_sums
+from minifuser.ops.runs import counter
+from minifuser.ops.windows import Window, padded, window_sums
 
 MAX_FACTOR = 16  # up to here, torch's rounded reciprocal of a factor picks the same elements
 MAX_WRITTEN_OUT = 2  # the phases of a larger factor are summed by a reduction

@@ -19,10 +19,11 @@ from minifuser.ir.primitives import convert, require, take_slice
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value
 from minifuser.ops.checks import floating, widen
-from minifuser.ops.creation import full, positions
+from minifuser.ops.creation import full
 from minifuser.ops.joins import pad
 from minifuser.ops.pointwise import add, clamp, isnan, logical_and, logical_or, maximum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
+from minifuser.ops.runs import counter
 
 MAX_TAPS = 32  # of a window; the code for each is written out
 MAX_SUMMED_TAPS = 16  # a larger window that tiles its input is a reduction
@@ -53,7 +54,7 @@ class Window(NamedTuple):
         return last // self.stride + 1
 
 
-def windows_of(
+def sliding_windows(
     op: str, rank: int, size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> list[Window]:
     def for_each_dim(given: Ints, name: str, least: int) -> list[int]:
@@ -69,7 +70,14 @@ def windows_of(
         for_each_dim(dilation, "dilation", 1),
         strict=True,
     )
-    windows = [Window(dim, *each, ceil_mode) for dim, each in enumerate(settings, -rank)]
+    return [Window(dim, *each, ceil_mode) for dim, each in enumerate(settings, -rank)]
+
+
+def windows_of(
+    op: str, rank: int, size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> list[Window]:
+    """Those of a pool, none of which lies wholly in the padding."""
+    windows = sliding_windows(op, rank, size, stride, padding, dilation, ceil_mode)
     if any(2 * each.padding > each.size for each in windows):
         raise GraphError(f"{op}: padding: expected at most half of kernel_size {size!r}, got {padding!r}")
     return windows
@@ -97,11 +105,6 @@ def _taps(x: Value, window: Window, fill: Operand) -> list[Value]:
     return [
         take_slice(x, x.ndim + dim, n * window.dilation, count, window.stride) for n in range(window.size)
     ]
-
-
-def counter(length: Size, dim: int) -> Value:
-    """0, 1, ... along a dim that counts from the end."""
-    return positions(length, 0, -dim).to(torch.int32)
 
 
 def _undilated(offset: Value, window: Window) -> Value:

@@ -206,7 +206,7 @@ def test_the_number_of_dims_and_pieces_cannot_depend_on_the_call(program, messag
         (lambda x: mf.cat([]), "at least one tensor"),
         (lambda x: mf.cat([x, x[0]]), "tensor 1: expected 2 dims, got 1"),
         (lambda x: mf.pad(x, (1,)), "at most 2 pairs of widths"),
-        (lambda x: mf.pad(x, (1, 1), "reflect"), "mode: expected one of 'constant'; got 'reflect'"),
+        (lambda x: mf.pad(x, (1, 1), "wrap"), "mode: expected one of 'constant', .*; got 'wrap'"),
         (lambda x: mf.gather(x, 0, x), "index: expected an integer tensor, got torch.float32"),
         (lambda x: mf.index_select(x, 0, x.to(torch.int64)), "index: expected at most 1 dim, got 2"),
         (lambda x: mf.embedding(mf.iota(2), x[0]), "weight: expected 2 dims, got 1"),

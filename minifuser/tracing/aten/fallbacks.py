@@ -24,7 +24,8 @@ _BY_DESIGN = {
     "convolutions": r"conv(olution|_|\d)",
     "attention ops": r"^aten\.\w*attention",
     "pooling ops": r"pool",
-    "resizes with gradients or a trilinear blend": r"upsample",
+    "cubic and antialiased resizes, and blends of integers,": r"upsample",
+    "sums of many overlapping windows": r"\.(col2im|unfold_backward)$",
     "scans": r"\.(log)?cum|scan$",
     "sorts": r"\.(sort|topk|kthvalue|(nan)?median|searchsorted)$",
     "scatters": r"\.((as_strided_)?scatter|(_unsafe)?_?index_(add|copy|fill|put|reduce)|put_?$)"

@@ -1,4 +1,5 @@
-"""The rules for pools and resizes, and a form of max pooling that saves a byte for each result, not eight."""
+"""The rules for pools, resizes, pads and patches, and a form of max pooling that saves a byte for each
+result, not eight."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +11,11 @@ from torch import Tensor
 
 from minifuser.errors import GraphError
 from minifuser.ir.value import Value
-from minifuser.ops import resizes, windows
-from minifuser.ops.checks import as_shape, floating
+from minifuser.ops import adaptive_pools, interpolation, joins, patches, windows
+from minifuser.ops.checks import as_shape
+from minifuser.ops.interpolation import LINEAR, NEAREST
 from minifuser.ops.windows import Window, windows_of
 from minifuser.tracing.aten.nodes import aten
-
-_LEFT_TO_PYTORCH = "its size is not known to grow by a small, whole factor"
 
 
 def _unflattened(settings: Sequence[int]) -> list[Window]:
@@ -105,55 +105,72 @@ def _avg_pool_backward(
     return windows.avg_pool_backward(dy, x.shape, found, *divisor)
 
 
-def _even_windows(shape: Sequence[Any], counts: Sequence[Any]) -> list[Window]:
-    pairs = list(zip(shape[-len(counts) :], counts, strict=True))
-    if not all(
-        isinstance(size, int) and isinstance(n, int) and 0 < n <= size and size % n == 0 for size, n in pairs
+def _adaptive_max_pool(x: Value, counts: Sequence[Any]) -> tuple[Value, Value]:
+    return adaptive_pools.adaptive_max_pool("adaptive_max_pool", x, as_shape(counts, "output_size"))
+
+
+def _resize(mode: str, x: Value, size: Sequence[Any], *settings: Any) -> Value:
+    x, found = _resizes(mode, x, x.shape, size, *settings)
+    return (
+        interpolation.nearest(x, found, NEAREST[mode]) if mode in NEAREST else interpolation.linear(x, found)
+    )
+
+
+def _resize_backward(mode: str, dy: Value, _size: object, shape: Sequence[Any], *settings: Any) -> Value:
+    dy, found = _resizes(mode, dy, shape, dy.shape[2:], *settings)
+    if mode in NEAREST:
+        return interpolation.nearest_backward(dy, found, NEAREST[mode])
+    return interpolation.linear_backward(dy, found)
+
+
+def _resizes(
+    mode: str, x: Value, shape: Sequence[Any], size: Sequence[Any], *settings: Any
+) -> tuple[Value, list[interpolation.Resize]]:
+    align_corners, *factors = (False, *settings) if mode in NEAREST else settings
+    return interpolation.resizes_of(
+        x, as_shape(shape[2:], "size"), as_shape(size, "size"), factors, align_corners
+    )
+
+
+def _pad_backward(mode: str, dy: Value, _x: Value, widths: Sequence[Any]) -> Value:
+    return joins.pad_backward(dy, as_shape(widths, "pad"), mode)
+
+
+def _with_backward(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[Any, Any]:
+    return {getattr(aten, name).default: forward, getattr(aten, f"{name}_backward").default: backward}
+
+
+def _of_rank(rank: int) -> dict[Any, Callable[..., Any]]:
+    rules: dict[Any, Callable[..., Any]] = {}
+    for name, mode in (("reflection", "reflect"), ("replication", "replicate")):
+        rules |= _with_backward(
+            f"{name}_pad{rank}d", partial(joins.pad, mode=mode), partial(_pad_backward, mode)
+        )
+    blend = list(LINEAR)[rank - 1]
+    for name, mode in (
+        ("upsample_nearest", "nearest"),
+        ("_upsample_nearest_exact", "nearest-exact"),
+        (f"upsample_{blend}", blend),
     ):
-        raise GraphError("its windows are not known to be equal")
-    return [Window(dim, size // n, size // n) for dim, (size, n) in enumerate(pairs, -len(pairs))]
-
-
-def _adaptive_avg_pool(x: Value, counts: Sequence[Any]) -> Value:
-    return windows.avg_pool("adaptive_avg_pool", x, _even_windows(x.shape, counts), True, None)
-
-
-def _adaptive_avg_pool_backward(rank: int, dy: Value, x: Value) -> Value:
-    return windows.avg_pool_backward(dy, x.shape, _even_windows(x.shape, dy.shape[-rank:]), True, None)
-
-
-def _factors(small: Sequence[Any], large: Sequence[Any], scales: Sequence[float | None]) -> list[int]:
-    """A scale that was given decides where torch samples, and else the sizes do."""
-    factors = []
-    for n, (before, after) in enumerate(zip(small[-len(large) :], large, strict=True)):
-        ratio = after / before if isinstance(before, int) and isinstance(after, int) and before else None
-        factor = (scales[n] if n < len(scales) else None) or ratio
-        if not factor or factor not in range(1, resizes.MAX_FACTOR + 1) or ratio not in (None, factor):
-            raise GraphError(_LEFT_TO_PYTORCH)
-        factors.append(int(factor))
-    return factors
-
-
-def _nearest(x: Value, size: Sequence[Any], *scales: Any) -> Value:
-    return resizes.nearest(x, _factors(x.shape, size, scales))
-
-
-def _nearest_backward(dy: Value, size: Sequence[Any], shape: Sequence[Any], *scales: Any) -> Value:
-    return resizes.nearest_backward(dy, _factors(shape, size, scales))
-
-
-def _linear(x: Value, size: Sequence[Any], align_corners: bool, *scales: Any) -> Value:
-    if align_corners:
-        raise GraphError("it aligns the corners")
-    return resizes.linear(floating(x, "x"), _factors(x.shape, size, scales))
-
-
-def _linear_backward(
-    dy: Value, size: Sequence[Any], shape: Sequence[Any], align_corners: bool, *scales: Any
-) -> Value:
-    if align_corners:
-        raise GraphError("it aligns the corners")
-    return resizes.linear_backward(dy, _factors(shape, size, scales))
+        rules |= _with_backward(f"{name}{rank}d", partial(_resize, mode), partial(_resize_backward, mode))
+    if rank == 1:  # PyTorch takes these pools to two dims
+        return rules
+    return (
+        rules
+        | _with_backward(
+            f"avg_pool{rank}d", getattr(windows, f"avg_pool{rank}d"), partial(_avg_pool_backward, rank)
+        )
+        | _with_backward(
+            f"_adaptive_avg_pool{rank}d",
+            getattr(adaptive_pools, f"adaptive_avg_pool{rank}d"),
+            lambda dy, x: adaptive_pools.adaptive_avg_pool_backward(dy, x.shape[-rank:]),
+        )
+        | _with_backward(
+            f"adaptive_max_pool{rank}d",
+            _adaptive_max_pool,
+            lambda dy, x, places: adaptive_pools.adaptive_max_pool_backward(dy, places, x.shape[-rank:]),
+        )
+    )
 
 
 WINDOWS: dict[Any, Callable[..., Any]] = {
@@ -165,24 +182,13 @@ WINDOWS: dict[Any, Callable[..., Any]] = {
             dy, taps, as_shape(shape, "max_pool_backward: shape"), _unflattened(settings)
         )
     ),
-    aten.avg_pool2d.default: windows.avg_pool2d,
-    aten.avg_pool3d.default: windows.avg_pool3d,
+    aten.col2im.default: patches.fold,
+    aten.im2col.default: patches.unfold,
+    aten.unfold_backward.default: lambda dy, shape, *window: patches.unfold_copy_backward(
+        dy, as_shape(shape, "unfold_backward: shape"), *window
+    ),
+    aten.unfold_copy.default: patches.unfold_copy,
+    **_of_rank(1),
+    **_of_rank(2),
+    **_of_rank(3),
 }
-for _rank in (2, 3):
-    WINDOWS[getattr(aten, f"avg_pool{_rank}d_backward").default] = partial(_avg_pool_backward, _rank)
-    WINDOWS[getattr(aten, f"_adaptive_avg_pool{_rank}d").default] = _adaptive_avg_pool
-    WINDOWS[getattr(aten, f"_adaptive_avg_pool{_rank}d_backward").default] = partial(
-        _adaptive_avg_pool_backward, _rank
-    )
-for _name in (
-    f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
-):
-    WINDOWS |= {
-        getattr(aten, _name).default: _nearest,
-        getattr(aten, f"{_name}_backward").default: _nearest_backward,
-    }
-for _name in ("upsample_linear1d", "upsample_bilinear2d"):
-    WINDOWS |= {
-        getattr(aten, _name).default: _linear,
-        getattr(aten, f"{_name}_backward").default: _linear_backward,
-    }

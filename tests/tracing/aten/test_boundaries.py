@@ -91,12 +91,11 @@ def test_no_work_crosses_an_effect():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(("mode", "shape"), [("nearest", (2, 3, 5)), ("bilinear", (2, 3, 5, 4))])
-def test_a_resize_and_its_gradient_run_whole(mode, shape, dynamic):
+def test_a_cubic_resize_and_its_gradient_run_whole(dynamic):
     def function(x):
-        return functional.interpolate(x, scale_factor=1.7, mode=mode)
+        return functional.interpolate(x, scale_factor=1.7, mode="bicubic")
 
-    x = values(*shape, grad=True)
+    x = values(2, 3, 5, 4, grad=True)
     check_compiled(strict(function, dynamic=dynamic), function, [x], largest_term=16)
     report = mf.explain(function, x)
     assert not report.groups

@@ -35,7 +35,7 @@ TORCH_OPS = """
     rsub scalar_tensor select select_scatter sgn sigmoid sign signbit sin sinh slice slice_scatter softmax
     softmax.with_dtype split split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh tile
     transpose tril triu true_divide trunc unbind unflatten unsqueeze var var_mean view where xlogy zeros
-    zeros_like bucketize cummax cummin cumprod cumsum logcumsumexp erfinv lgamma topk
+    zeros_like bucketize cummax cummin cumprod cumsum logcumsumexp erfinv lgamma topk unfold unfold_copy
 """
 FUNCTIONAL_OPS = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu
@@ -43,6 +43,10 @@ FUNCTIONAL_OPS = """
     leaky_relu logsigmoid mish mse_loss nll_loss normalize pad.constant pixel_shuffle pixel_unshuffle prelu
     avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d pairwise_distance triplet_margin_loss
     relu relu6 rms_norm selu silu smooth_l1_loss softmin softplus softshrink softsign tanhshrink threshold
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool3d interpolate.area interpolate.bilinear interpolate.linear interpolate.nearest
+    interpolate.nearest-exact interpolate.trilinear pad.circular pad.reflect pad.replicate
+    pad.replicate_negative unfold upsample_bilinear upsample_nearest
 """
 CLAIMED = TORCH_OPS.split() + [f"nn.functional.{name}" for name in FUNCTIONAL_OPS.split()]
 CHOSEN_OPS = 24

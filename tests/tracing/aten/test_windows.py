@@ -1,4 +1,4 @@
-"""Pools and resizes fuse, with their gradients."""
+"""Pools, resizes, pads and patches fuse, with their gradients."""
 
 import math
 import os
@@ -10,8 +10,16 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import minifuser as mf
-from tests.support import to_device
-from tests.support.tracing import check_compiled, counted, lenient, results_and_gradients, tracers, values
+from tests.support import DEVICE, to_device
+from tests.support.tracing import (
+    check_compiled,
+    counted,
+    lenient,
+    results_and_gradients,
+    strict,
+    tracers,
+    values,
+)
 
 COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 5
 
@@ -85,6 +93,51 @@ def test_a_pool_fuses_with_the_norm_before_it():
 
 def test_even_adaptive_windows():
     check_fused(lambda x: F.adaptive_avg_pool2d(x, (2, 3)), values(2, 3, 12, 15, grad=True), dynamic=False)
+
+
+UNEVEN = {
+    "reflect": lambda x: F.pad(x, (2, -1, 1, 3), "reflect"),
+    "replicate": lambda x: F.pad(x, (1, 1, 3, -2), "replicate"),
+    "circular": lambda x: F.pad(x, (2, 1, -1, 3), "circular"),
+    "unfold": lambda x: F.unfold(x, (3, 2), (1, 2), 1, (2, 1)),
+    "unfold method": lambda x: x.unfold(2, 3, 2) * 2,
+    "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (4, 3)),
+    "adaptive maximum": lambda x: F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+    "nearest": lambda x: F.interpolate(x, scale_factor=(1.7, 0.6), mode="nearest-exact"),
+    "bilinear": lambda x: F.interpolate(x, (x.shape[3] + 5, 5), mode="bilinear", align_corners=True),
+    "trilinear": lambda x: F.interpolate(x[None], scale_factor=1.5, mode="trilinear"),
+}
+# Each takes a second or so to trace and compile.
+SOME_UNEVEN = list(UNEVEN) if COUNT > 8 or DEVICE == "cuda" else ["circular", "adaptive maximum", "bilinear"]
+
+
+@pytest.mark.parametrize("name", SOME_UNEVEN)
+def test_uneven_windows_of_symbolic_sizes(name):
+    compiled = strict(UNEVEN[name], dynamic=True)
+    with counted() as growth:
+        for shape in [(2, 3, 9, 7), (2, 3, 10, 8)]:
+            check_compiled(compiled, UNEVEN[name], [values(*shape, grad=True)], largest_term=16)
+    assert not growth.fallbacks
+
+
+def test_a_sum_of_too_many_windows_is_left_to_pytorch():
+    (fallback,) = mf.explain(lambda x: x.unfold(0, 65, 1) * 2, values(70, grad=True)).fallbacks
+    assert (fallback.op, fallback.by_design) == ("aten.unfold_backward", True)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x: F.pad(F.gelu(x), (1, 1, 1, 1), "reflect"), 1),
+        (lambda x: F.adaptive_avg_pool2d(x.relu(), 12), 1),
+        (lambda x: F.adaptive_avg_pool2d(x, 3), 2),
+        (lambda x: F.interpolate(F.gelu(x), 75, mode="bilinear"), 2),
+    ],
+    ids=["no overlap", "few taps", "many taps", "heavy"],
+)
+def test_what_uneven_windows_would_repeat_too_often_is_stored(function, kernels):
+    x = values(1, 2, 32, 32, grad=True)
+    assert mf.explain(function, x).groups[0].kernels().launches == kernels
 
 
 def test_a_max_pool_that_cannot_fuse_is_still_right(monkeypatch):

@@ -300,13 +300,15 @@ def substitute(size: Size, replace: Callable[[Atom], Size]) -> Size:
     return total(product(map(replace, monomial)) * scale for monomial, scale in size.terms.items())
 
 
-def evaluate(size: Size, values: dict[Atom, int]) -> int:
+def evaluate(
+    size: Size, values: dict[Atom, int], functions: Mapping[str, Callable[..., int]] = FUNCTIONS
+) -> int:
     """The value of `size`, given that of its symbols. Calls are memoised into `values`."""
     if isinstance(size, int):
         return size
     for atom in atoms(size):
         if isinstance(atom, Call) and atom not in values:
-            values[atom] = FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
+            values[atom] = functions[atom.function](*(evaluate(arg, values, functions) for arg in atom.args))
     return sum(
         math.prod((values[atom] for atom in monomial), start=coefficient)
         for monomial, coefficient in size.terms.items()

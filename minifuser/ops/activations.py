@@ -8,6 +8,7 @@ from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value
 from minifuser.ops.checks import apply_for, check_choice, floating, promoted, scalar, tensor, widen
 from minifuser.ops.pointwise import fma, maximum, reciprocal, where
+from minifuser.ops.twins import differentiated_as
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), at half the cost. For GELU, 2u = x * (linear + cubic * x**2).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -16,7 +17,9 @@ _LOG_PEAK_DENSITY = -0.5 * math.log(2 * math.pi)
 
 
 def relu(x: Value) -> Value:
-    return maximum(tensor(x, "relu: x"), 0)
+    x = tensor(x, "relu: x")
+    result = maximum(x, 0)
+    return differentiated_as(result, relu_backward(x, x)) if x.dtype.is_floating_point else result
 
 
 def relu_backward(dy: Value, x: Value) -> Value:
@@ -77,8 +80,12 @@ def softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
     beta = scalar(beta, "softplus: beta", wide.dtype)
     scaled = wide * beta
     is_linear = scaled > scalar(threshold, "softplus: threshold", wide.dtype)
-    curve = apply_for(x.dtype, "log1p", apply_for(x.dtype, "exp", scaled))
-    return convert(where(is_linear, wide, curve * reciprocal(beta)), x.dtype)
+
+    def joined(exponent: Value) -> Value:
+        curve = apply_for(x.dtype, "log1p", apply_for(x.dtype, "exp", exponent))
+        return where(is_linear, wide, curve * reciprocal(beta))
+
+    return convert(differentiated_as(joined(scaled), joined(where(is_linear, 0, scaled))), x.dtype)
 
 
 def softplus_backward(dy: Value, x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:

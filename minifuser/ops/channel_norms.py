@@ -61,10 +61,9 @@ class _Channels:
         self, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: Operand
     ) -> NormResult:
         invstd = inverse_std(variance, eps, self.op)
-        centered, scale = (
-            self.x - mean,
-            invstd if weight is None else invstd * self.parameter(weight, "weight"),
-        )
+        # The NaN of no values must not reach the weight's gradient. Only one branch reaches a kernel.
+        scale = where(as_value(sizes.call("min", 1, self.count)) == 1, invstd, 0)
+        centered, scale = self.x - mean, scale if weight is None else scale * self.parameter(weight, "weight")
         output = centered * scale if bias is None else fma(centered, scale, self.parameter(bias, "bias"))
         dims = self.statistic_dims
         return NormResult(self.ungrouped(output), drop_dims(mean, dims), drop_dims(invstd, dims))

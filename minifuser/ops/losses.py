@@ -81,7 +81,8 @@ class _Labels:
         weight = (
             full((), 1, classes.x.dtype) if classes.weight is None else take(classes.weight, 0, self.label)
         )
-        self.weight = where(in_range, weight, math.nan)
+        # The loss of an ignored row is dropped, but a NaN in it would reach the gradient.
+        self.weight = where(in_range, weight, where(self.counts, math.nan, 0.0).to(weight.dtype))
 
     def divisor(self) -> Operand:
         return reduce_dims("sum", where(self.counts, self.weight, 0), self.classes.batch_dims)

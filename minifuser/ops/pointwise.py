@@ -10,6 +10,7 @@ from minifuser.ir.dtypes import NARROW_FLOATS
 from minifuser.ir.primitives import convert
 from minifuser.ir.value import Operand, Value, apply, as_value, result_type
 from minifuser.ops.checks import check_choice, floating, promoted, scalar, tensor, widen
+from minifuser.ops.twins import differentiated_as
 
 _DIVISIONS = {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}
 
@@ -106,7 +107,9 @@ def square(x: Operand) -> Value:
 def sign(x: Value) -> Value:
     """-1, 0 or 1. As in torch, the sign of NaN is 0."""
     x = tensor(x, "sign: x")
-    return x if x.dtype == torch.bool else convert(widen(x) > 0, x.dtype) - convert(widen(x) < 0, x.dtype)
+    if x.dtype == torch.bool:
+        return x
+    return differentiated_as(convert(widen(x) > 0, x.dtype) - convert(widen(x) < 0, x.dtype), trunc(x))
 
 
 def where(condition: Operand, x: Operand, other: Operand) -> Value:
@@ -127,11 +130,23 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
     values = [as_value(operand, f"clamp: {name}") for name, operand in {"x": x, **bounds}.items()]
     dtype = result_type(*values)
     x, *limits = (widen(value.to(dtype)) for value in values)
-    if min is not None:
-        x = maximum(x, limits[0])
-    if max is not None:
-        x = minimum(x, limits[-1])
-    return convert(x, dtype)
+    low, high = None if min is None else limits[0], None if max is None else limits[-1]
+    result = x if low is None else maximum(x, low)
+    result = result if high is None else minimum(result, high)
+    if dtype.is_floating_point:
+        result = differentiated_as(result, _clamp_by_cases(x, low, high))
+    return convert(result, dtype)
+
+
+def _clamp_by_cases(x: Value, low: Value | None, high: Value | None) -> Value:
+    """As in torch, a value on a bound keeps all of the gradient, and a NaN gets none."""
+    if low is not None and high is not None:
+        outside = where((x > high) | (high < low), high, where((x < low) & (low < high), low, 0))
+        return where((x >= low) & (x <= high), x, outside)
+    if low is not None:
+        return where(x >= low, x, where(x < low, low, 0))
+    assert high is not None
+    return where(x <= high, x, where(x > high, high, 0))
 
 
 def _to_integer(function: str, x: Operand) -> Value:

@@ -1,7 +1,7 @@
 """Reductions over any set of dims."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import pointwise
 from minifuser.ops.checks import Dims, floating, tensor, widen, wrap_dims
+from minifuser.ops.twins import differentiated_as
 
 
 def accumulating(x: Value) -> Value:
@@ -140,6 +141,14 @@ def all(x: Value, dim: Dims | None = None, keepdim: bool = False) -> Value:
     return _quantify("all", x, dim, keepdim)
 
 
+def _flat_at_zero(function: Callable[[Value], Value], x: Value) -> Value:
+    """`function(x)`. Where x is 0 its gradient is 0, as in torch, and not infinite."""
+    is_zero = x == 0
+    return differentiated_as(
+        function(x), pointwise.where(is_zero, 0, function(pointwise.where(is_zero, 1, x)))
+    )
+
+
 def _moments(
     op: str, x: Value, dim: Dims | None, correction: Operand, keepdim: bool
 ) -> tuple[Value, Value, torch.dtype]:
@@ -160,7 +169,7 @@ def var(x: Value, dim: Dims | None = None, *, correction: Operand = 1, keepdim: 
 
 def std(x: Value, dim: Dims | None = None, *, correction: Operand = 1, keepdim: bool = False) -> Value:
     variance, _, dtype = _moments("std", x, dim, correction, keepdim)
-    return convert(pointwise.sqrt(variance), dtype)
+    return convert(_flat_at_zero(pointwise.sqrt, variance), dtype)
 
 
 def var_mean(
@@ -199,7 +208,8 @@ def vector_norm(
     elif ord == 0:
         norm = reduce_dims("sum", convert(wide != 0, torch.int64), dims)
     else:
-        norm = reduce_dims("sum", (wide if ord == 2 else abs(wide)) ** ord, dims) ** (1 / ord)
+        powers = wide**ord if ord == 2 else _flat_at_zero(lambda y: abs(y) ** ord, wide)
+        norm = _flat_at_zero(lambda total: total ** (1 / ord), reduce_dims("sum", powers, dims))
         # The power of a single element may overflow, and is not needed. Only one branch reaches a kernel.
         is_single = as_value(sizes.call("min", 2, count(x, dims))) == 1
         norm = pointwise.where(is_single, reduce_dims("sum", abs(wide), dims), norm)

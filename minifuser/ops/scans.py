@@ -41,16 +41,18 @@ def logcumsumexp(x: Value, dim: int) -> Value:
     return _scan("logcumsumexp", floating(x, "logcumsumexp: x"), dim, "logcumsumexp")
 
 
+def place_of_extreme(x: Value, extremes: Value, dim: int) -> Value:
+    place = positions(x.shape[dim], dim, x.ndim)
+    return primitives.scan(where((x == extremes) | isnan(x), place, 0), "cummax", dim)
+
+
 def _running_extreme(function: str) -> Callable[[Value, int], RunningExtreme]:
     def op(x: Value, dim: int) -> RunningExtreme:
         x = tensor(x, f"{function}: x")
         values = _scan(function, x, dim, function)
         if not x.ndim:
             return RunningExtreme(values, full((), 0, torch.int64))
-        place = positions(x.shape[dim], dim % x.ndim, x.ndim)
-        return RunningExtreme(
-            values, _scan("cummax", where((x == values) | isnan(x), place, 0), dim, function)
-        )
+        return RunningExtreme(values, place_of_extreme(x, values, dim % x.ndim))
 
     op.__name__, op.__qualname__ = function, function
     op.__doc__ = f"As `torch.{function}`: an index is that of the last of equals, or of the last NaN."

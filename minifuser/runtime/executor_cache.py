@@ -1,22 +1,30 @@
 """The graph API's view of an executor, under nvFuser's names."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from minifuser.bounded import remember
 from minifuser.compiler.pipeline import Heuristic
 from minifuser.diagnostics.explanation import Explanation
 from minifuser.errors import FusionError, GraphError, InputError
-from minifuser.ir.fusion import Fusion
-from minifuser.options import OptionsLike, resolve
+from minifuser.ir.fusion import Fusion, decoded
+from minifuser.options import Options, OptionsLike, resolve
+from minifuser.runtime import custom_op  # noqa: F401  (it defines the op that traced calls use)
+from minifuser.runtime.bridge import Bridge
 from minifuser.runtime.executor import MAX_RUNTIMES, Executor, Runtime
 from minifuser.runtime.inputs import InputRules, KernelArgumentHolder
+from minifuser.runtime.portable import call_op
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.scheduler.schedule import Schedule
 from minifuser.specialize.signature import Entries
+
+_OWN_ATTRIBUTES = ("_tuning", "_bridge", "_executor", "_portable", "_views")
 
 
 class FusionKernelRuntime:
@@ -46,6 +54,21 @@ class FusionKernelRuntime:
         return bindings is not None and self._program.schedules(bindings) == self._schedules
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Backward:
+    """The fusion that computes a call's gradients, and inputs like those that it would get."""
+
+    fusion: Fusion
+    inputs: list[Any]
+    _executor: Executor
+
+    def explain(self) -> Explanation:
+        return self._executor.explain(self._executor.signature(self.inputs))
+
+    def __str__(self) -> str:
+        return str(self.fusion)
+
+
 class FusionExecutorCache:
     """Runs a fusion, compiling kernels as they are needed. It is safe to share between threads.
 
@@ -63,8 +86,45 @@ class FusionExecutorCache:
     ) -> None:
         if not isinstance(fusion, Fusion):
             raise GraphError(f"fusion: expected a Fusion, got {type(fusion).__name__}")
-        self._executor = Executor(fusion, resolve(options), heuristic, device_model)
+        self._tuning = heuristic, device_model
+        make = partial(Executor, options=resolve(options), heuristic=heuristic, device_model=device_model)
+        self._bridge = Bridge(fusion, make)
+        self._executor, self._portable = self._bridge.executor, self._bridge.portable
         self._views: dict[Runtime | None, FusionKernelRuntime] = {}
+
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        """The outputs, which carry gradients. Tracers see this call as one op."""
+        if is_dynamo_compiling():
+            return call_op(self._portable, inputs)
+        return self._bridge.call(inputs)
+
+    def backward(self, inputs: Sequence[Any]) -> Backward:
+        """The backward pass of a call on `inputs`, for those that require grad. It runs nothing."""
+        self._executor.rules.check(inputs)
+        executor, examples = self._bridge.example_backward(inputs)
+        return Backward(executor.fusion.snapshot(), examples, executor)
+
+    def __copy__(self) -> "FusionExecutorCache":
+        """An executor never changes but for its caches, so a copy shares them."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The graph's text, the options and any attributes of a user's; no kernels."""
+        state = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        state |= {"_graph": self._portable.graph, "_options": asdict(self._executor.options)}
+        if self._tuning != (pick_schedule, None):
+            state["_tuning"] = self._tuning
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        fusion, options = decoded(vars(self).pop("_graph")), vars(self).pop("_options")
+        heuristic, device_model = state.get("_tuning", (pick_schedule, None))
+        FusionExecutorCache.__init__(
+            self, fusion, options=asdict(Options()) | options, heuristic=heuristic, device_model=device_model
+        )
 
     def runFusionWithInputs(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return self._executor.run(inputs)

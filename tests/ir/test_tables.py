@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import minifuser as mf
+from minifuser.autodiff.derivatives import DERIVATIVES
+from minifuser.autodiff.rules import REVERSE_RULES
+from minifuser.autodiff.totals import TOTALS
 from minifuser.codegen.expressions import SPELLINGS
 from minifuser.ir import primitives
-from minifuser.ir.combiners import COMBINERS, REDUCTIONS
+from minifuser.ir.combiners import COMBINERS, REDUCTIONS, SCANS
 from minifuser.ir.elementwise import ELEMENTWISE
 from minifuser.ir.graph import topological
 from minifuser.ir.reference import MEANINGS
@@ -22,11 +25,19 @@ from tests.support import ROOT, build
 from tests.support.programs import EVERY_PRIMITIVE, program_of
 
 TABLES = [MEANINGS, SHAPE_CHECKS, BUILDERS, FITS, LINKS, LOWERINGS, TYPINGS, SPELLINGS, COMBINERS, REDUCTIONS]
+TABLES += [REVERSE_RULES, DERIVATIVES, TOTALS]
 
 
 def test_the_tables_over_a_fusion():
     used = {value.op for value in build(*EVERY_PRIMITIVE).values()} - {"input", "scalar"}
     assert used == set(primitives.__all__) == MEANINGS.keys() == SHAPE_CHECKS.keys() == BUILDERS.keys()
+
+
+def test_the_tables_of_gradients():
+    assert REVERSE_RULES.keys() == set(primitives.__all__)
+    assert TOTALS.keys() == REDUCTIONS.keys() | SCANS.keys()
+    assert DERIVATIVES.keys() == ELEMENTWISE.keys()
+    assert [name for name, row in DERIVATIVES.items() if len(row) not in (0, ELEMENTWISE[name].arity)] == []
 
 
 def test_the_tables_over_a_concrete_graph():

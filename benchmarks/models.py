@@ -78,6 +78,11 @@ class Trainer:
         self.torch.cuda.empty_cache()  # for the others
         return {"first step, s": seconds}
 
+    def counts(self):
+        import minifuser
+
+        return vars(minifuser.stats())
+
     def measure(self):
         self.seconds(WARM_UP_STEPS)
         if self.on_gpu:

@@ -9,6 +9,7 @@ class Stats:
     disk_hits: int = 0  # kernels that came from the disk cache
     launches: int = 0
     fallbacks: int = 0  # ops that ran in PyTorch, views aside
+    graph_hits: int = 0  # forward and backward graphs that were loaded, and so not traced or planned
 
 
 counts = Stats()

@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 import torch
+from torch._functorch import config as tracing_config
 
 from minifuser.devices import nvrtc
 from minifuser.devices.emulator import Emulator
@@ -27,6 +28,9 @@ if not HAS_GPU:
 if "MINIFUSER_CACHE_DIR" not in os.environ:
     cache_directory = tempfile.TemporaryDirectory(prefix="minifuser-tests-")
     os.environ["MINIFUSER_CACHE_DIR"] = cache_directory.name
+
+# Many tests change a constant of the compiler, which the key of a stored graph does not see.
+tracing_config.enable_autograd_cache = False
 
 torch.set_num_threads(1)
 

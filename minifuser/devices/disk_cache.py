@@ -1,11 +1,12 @@
-"""Compiled kernels on disk. An entry is a SHA-256 digest followed by the bytes that it digests; anything
-else is a miss. Entries appear by renaming, so processes can share the directory without locks."""
+"""Compiled kernels and graphs on disk. An entry is a SHA-256 digest followed by the bytes that it digests;
+anything else is a miss. Entries appear by renaming, so processes can share the directory without locks."""
 
 import contextlib
 import hashlib
 import os
 import re
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,10 +15,10 @@ from minifuser.counters import counts
 
 FORMAT = "2"
 MAX_BYTES = 1 << 30
-_SUFFIX = ".kernel"
+IMPORTED_AT = time.time()  # source that has changed since is not the source that runs
 _DIGEST_BYTES = 32
 # Entries, scripts, and the drafts of either that a killed process leaves. The directory may hold other files.
-_OURS = re.compile(r"([0-9a-f]{64}\.kernel|reproduce_[0-9a-f]{12}\.py)(\.\w+\.draft)?")
+_OURS = re.compile(r"([0-9a-f]{64}\.(kernel|graph)|reproduce_[0-9a-f]{12}\.py)(\.\w+\.draft)?")
 
 _unwritable: set[Path] = set()
 
@@ -30,8 +31,7 @@ def directory() -> Path:
 
 def cached(key: Sequence[str], build: Callable[[], bytes], counted: bool = True) -> bytes:
     """`build()`, or what it gave before for the same `key`."""
-    name = hashlib.sha256("\0".join((FORMAT, *key)).encode()).hexdigest()
-    path = directory() / (name + _SUFFIX)
+    path = _path(key, ".kernel")
     payload = _read(path)
     if payload is not None:
         counts.disk_hits += counted
@@ -40,6 +40,22 @@ def cached(key: Sequence[str], build: Callable[[], bytes], counted: bool = True)
     counts.compiles += counted
     _write(path, payload)
     return payload
+
+
+def load_graph(key: Sequence[str]) -> bytes | None:
+    """A graph's entry starts with its own name, so a whole one that was copied over another is a miss too."""
+    path = _path(key, ".graph")
+    name, found, payload = (_read(path) or b"").partition(b"\n")
+    return payload if found and name == path.name.encode() else None
+
+
+def store_graph(key: Sequence[str], payload: bytes) -> None:
+    path = _path(key, ".graph")
+    _write(path, path.name.encode() + b"\n" + payload)
+
+
+def _path(key: Sequence[str], suffix: str) -> Path:
+    return directory() / (hashlib.sha256("\0".join((FORMAT, *key)).encode()).hexdigest() + suffix)
 
 
 def _read(path: Path) -> bytes | None:

@@ -31,6 +31,9 @@ class Batch:
         self._plans: dict[Signature, Plan] = {}
         self._recent: Shortcut = refuse
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._members,)
+
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         if (outputs := self._recent(inputs)) is not None:
             return outputs
@@ -47,6 +50,6 @@ class Batch:
         entries, context = signature
         parts = []
         for executor, positions in self._members:
-            runtime, bindings = executor.runtime_for((tuple(entries[n] for n in positions), context))
-            parts.append(Part(runtime.loaded.program, runtime.loaded.evaluate(*bindings), positions))
+            loaded, bindings, _ = executor.loaded_for((tuple(entries[n] for n in positions), context))
+            parts.append(Part(loaded.program, loaded.evaluate(*bindings), positions))
         return LoadedProgram(join(parts), open_device(context.device)).plan(())

@@ -1,15 +1,16 @@
 """Runs a fusion, for the graph API and for every front end. A call looks for, in turn:
 
 1. a launch plan for its exact signature, first of all the last call's;
-2. a program whose guards it passes, and a runtime of that program with the schedules that the heuristic
+2. a seed: a program that an earlier process compiled for these sizes;
+3. a program whose guards it passes, and a runtime of that program with the schedules that the heuristic
    picks for it (kernels that merely fit would make results depend on which shape came first);
-3. kernels to compile, through the disk cache.
+4. kernels to compile, through the disk cache.
 """
 
 import struct
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -66,6 +67,20 @@ class Runtime:
     loaded: LoadedProgram
 
 
+class Seed(NamedTuple):
+    """The program for one call, as plain data."""
+
+    program: CompiledProgram
+    bindings: Bindings
+    device: torch.device
+
+
+class _Planted(NamedTuple):
+    bind: Callable[[Signature], Bindings | None]
+    extents: list[Any]
+    loaded: LoadedProgram
+
+
 class Call(NamedTuple):
     plan: Plan
     shortcut: Shortcut
@@ -84,11 +99,13 @@ class Executor:
         device_model: DeviceModel | None = None,
     ) -> None:
         verify(fusion)
-        self.fusion, self.options = fusion.snapshot(), options
+        self.fusion, self.options, self.heuristic = fusion.snapshot(), options, heuristic
         self.rules = InputRules.of(self.fusion)
         self.calls: dict[Hashable, Call] = {}
         self.programs: dict[Program, Signature] = {}  # each with the call that it was built for
         self.runtimes: dict[tuple[Program, tuple[Schedule, ...]], Runtime] = {}
+        self.seeds: dict[Signature, Seed] = {}  # of the calls that were compiled ahead
+        self._planted: dict[tuple[str, Bindings, torch.device], _Planted] = {}
         self.recent = Call(lambda *_: [], refuse, [], None)
         self._tuner = Tuner(heuristic) if options.autotune else None
         self._heuristic, self._device_model = self._tuner or heuristic, device_model
@@ -151,6 +168,21 @@ class Executor:
             except Exception as error:
                 self._blame(error, signature)
 
+    def loaded_for(self, signature: Signature) -> tuple[LoadedProgram, Bindings, Runtime | None]:
+        """A seed has no runtime. It serves the extents that its schedules were picked for, and no others."""
+        for bind, extents, loaded in list(self._planted.values()):
+            if (bindings := bind(signature)) is not None and _extents(loaded, bindings) == extents:
+                return loaded, bindings, None
+        runtime, bindings = self.runtime_for(signature)
+        return runtime.loaded, bindings, runtime
+
+    def plant(self, seed: Seed) -> None:
+        program, bindings, device = seed
+        with self._compiling:
+            loaded = LoadedProgram(program, open_device(device))
+            planted = _Planted(program.guards.compile(), _extents(loaded, bindings), loaded)
+            remember(self._planted, (program.guards.source, bindings, device), planted, MAX_PROGRAMS)
+
     def explain(self, signature: Signature) -> Explanation:
         with self._compiling:
             program, bindings = self.program_for(signature)
@@ -176,9 +208,9 @@ class Executor:
         with self._compiling:
             if self._tuner and context.device.type != "meta" and not context.overlapping:
                 self._tuner.tune(*self.program_for(signature), inputs, open_device(context.device))
-            runtime, bindings = self.runtime_for(signature)
+            loaded, bindings, runtime = self.loaded_for(signature)
             try:
-                plan = runtime.loaded.plan(bindings)
+                plan = loaded.plan(bindings)
             except Exception as error:
                 self._blame(error, signature)
             tracked = [position for position in self.rules.tensors if inputs[position].requires_grad]
@@ -204,7 +236,7 @@ class Executor:
     def _script(self, signature: Signature) -> str:
         caveat = "# The call had a heuristic of its own, which is not in this script.\n"
         script = reproduce.script_for(self.fusion, signature, self._model(signature))
-        return caveat * (self._heuristic is not pick_schedule) + script
+        return caveat * (self.heuristic is not pick_schedule) + script
 
     def _blame(self, error: Exception, signature: Signature) -> NoReturn:
         """Raises `error` again: with a script that reproduces it, if the fault is the compiler's."""
@@ -216,15 +248,34 @@ class Executor:
 def compile_ahead(calls: Iterable[tuple[Executor, Signature]]) -> None:
     """Compiles for calls that have not come yet, all at once. A kernel that fails here fails again at its
     call, where the error comes with a script."""
-    compiled: dict[torch.device, list[CompiledProgram]] = {}
+    seeds = []
     for executor, signature in dict.fromkeys(calls):
         program, bindings = executor.program_for(signature)
         with suppress(Exception):
             kernels = program.kernels(bindings, program.schedules(bindings))
-            compiled.setdefault(signature[1].device, []).append(program.link(kernels))
-    for device, programs in compiled.items():
-        with suppress(Exception):
-            open_device(device).load_all([(x.source, x.entries) for each in programs for x in each.kernels])
+            seed = Seed(program.link(kernels), bindings, signature[1].device)
+            with executor._compiling:
+                seeds.append(remember(executor.seeds, signature, seed, MAX_PROGRAMS))
+    with suppress(Exception):
+        _load_kernels(seeds)
+
+
+def plant_all(seeds: Sequence[tuple[Executor, Seed]]) -> None:
+    """The executors will not plan the calls that these were made for."""
+    _load_kernels([seed for _, seed in seeds])
+    for executor, seed in seeds:
+        executor.plant(seed)
+
+
+def _load_kernels(seeds: Sequence[Seed]) -> None:
+    for device in {seed.device for seed in seeds}:
+        kernels = [x for seed in seeds if seed.device == device for x in seed.program.kernels]
+        open_device(device).load_all([(x.source, x.entries) for x in kernels])
+
+
+def _extents(loaded: LoadedProgram, bindings: Bindings) -> list[Any]:
+    """The groups, rows and width of each kernel."""
+    return [sizes[:3] for sizes, *_ in loaded.evaluate(*bindings)[1]]
 
 
 def _object_to_grad_mode(tracked: Sequence[int], written: Sequence[int]) -> None:

@@ -8,7 +8,8 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from minifuser.tracing.aten.nodes import aten, dim_order, op_name, static, traced, writes
 
 Runner: TypeAlias = Callable[[list[Any]], Any]
+_Compiled = TypeVar("_Compiled")
 
 _compiling = threading.Lock()
 
@@ -33,36 +35,61 @@ def mark_absent(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
     return [Absent(results[n].shape) if x is None else x for n, x in enumerate(gradients)]
 
 
-class Backward:
-    """Runs a backward graph whose gradients may be `Absent`. `compiler` may change the graph that it gets."""
+class Zeros(NamedTuple):
+    """An absent gradient that is still read."""
 
-    def __init__(self, module: GraphModule, compiler: Callable[[GraphModule], Runner]) -> None:
-        self._whole, self._compiler = GraphModule(module, copy.deepcopy(module.graph)), compiler
-        inputs = enumerate(self._whole.graph.find_nodes(op="placeholder"))
-        self._gradients = {position: x for position, x in inputs if x.name.startswith("tangents")}
+    position: int
+    dim_order: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Variants:
+    """Runs a backward pass whose inputs at `gradients` may be `Absent`. `build` takes the absent ones."""
+
+    def __init__(
+        self, gradients: list[int], build: Callable[[tuple[int, ...]], tuple[Runner, list[Zeros]]]
+    ) -> None:
+        self._gradients, self._build = gradients, build
         self._boxed_call = True  # on the instance, so that wrappers copy it
-        self._runners: dict[tuple[int, ...], tuple[Runner, list[int]]] = {}
+        self._runners: dict[tuple[int, ...], tuple[Runner, list[Zeros]]] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
         absent = tuple(n for n in self._gradients if type(arguments[n]) is Absent)
         run, still_read = self._runners.get(absent) or self.compile(absent)
-        for position in still_read:
-            fake = traced(self._gradients[position])
-            zeros = torch.empty_permuted(
-                arguments[position].shape, dim_order(fake), dtype=fake.dtype, device=fake.device
-            )
+        for position, order, dtype, device in still_read:
+            zeros = torch.empty_permuted(arguments[position].shape, order, dtype=dtype, device=device)
             arguments[position] = zeros.zero_()
         return run(arguments)
 
-    def compile(self, absent: tuple[int, ...] = ()) -> tuple[Runner, list[int]]:
-        """The runner, and the positions of the absent gradients that it needs as zeros."""
+    def compile(self, absent: tuple[int, ...] = ()) -> tuple[Runner, list[Zeros]]:
         with _compiling:
-            graph = copy.deepcopy(self._whole.graph)
-            if absent:
-                _prune(graph, absent, list(self._gradients))
-            run = self._compiler(GraphModule(self._whole, graph))
-            inputs = graph.find_nodes(op="placeholder")
-            return self._runners.setdefault(absent, (run, [n for n in absent if inputs[n].users]))
+            return self._runners.setdefault(absent, self._build(absent))
+
+
+class Backward(Variants):
+    """The variants of a backward graph. `compiler` may change the graph that it gets."""
+
+    def __init__(self, module: GraphModule, compiler: Callable[[GraphModule], Runner]) -> None:
+        whole = GraphModule(module, copy.deepcopy(module.graph))
+        super().__init__(gradient_positions(whole), partial(compile_variant, whole, compiler))
+
+
+def gradient_positions(module: GraphModule) -> list[int]:
+    inputs = module.graph.find_nodes(op="placeholder")
+    return [position for position, x in enumerate(inputs) if x.name.startswith("tangents")]
+
+
+def compile_variant(
+    whole: GraphModule, compiler: Callable[[GraphModule], _Compiled], absent: tuple[int, ...]
+) -> tuple[_Compiled, list[Zeros]]:
+    graph = copy.deepcopy(whole.graph)
+    if absent:
+        _prune(graph, absent, gradient_positions(whole))
+    compiled = compiler(GraphModule(whole, graph))
+    inputs = graph.find_nodes(op="placeholder")
+    still_read = {n: traced(inputs[n]) for n in absent if inputs[n].users}
+    return compiled, [Zeros(n, dim_order(x), x.dtype, x.device) for n, x in still_read.items()]
 
 
 def _prune(graph: Graph, absent_inputs: Sequence[int], gradients: Sequence[int]) -> None:
@@ -115,7 +142,7 @@ def _zeros_like(node: Node) -> Node:
 
 @contextlib.contextmanager
 def passing_absent_gradients() -> Iterator[None]:
-    """Open while AOTAutograd compiles a graph whose backward runner is a `Backward`. Its wrapper then passes
+    """Open while AOTAutograd compiles a graph whose backward runner is a `Variants`. Its wrapper then passes
     `Absent` in place of zeros."""
     known = set(torch.autograd.Function.__subclasses__())
     yield

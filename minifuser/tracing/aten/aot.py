@@ -56,8 +56,10 @@ def aot_options(compiler: Compiler, on_cpu: bool) -> dict[str, Any]:
     }
 
 
-def donated_inputs() -> Sequence[int]:
-    """The saved tensors that only the backward graph being compiled can see. AOTAutograd refuses to run that
-    graph with `retain_graph`, unless there are none."""
-    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    return (config.donated_buffer and getattr(metadata, "bw_donated_idxs", None)) or ()
+def take_donated_inputs() -> Sequence[int]:
+    """The saved tensors that only the backward graph being compiled can see. The caller must spare them under
+    `retain_graph`, which AOTAutograd would refuse if it still knew of them."""
+    metadata: Any = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if donated := (config.donated_buffer and getattr(metadata, "bw_donated_idxs", None)) or ():
+        metadata.bw_donated_idxs = []
+    return donated

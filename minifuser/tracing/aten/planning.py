@@ -19,7 +19,7 @@ from minifuser.bounded import remember
 from minifuser.compiler.pipeline import Heuristic
 from minifuser.counters import counts
 from minifuser.errors import FusionError
-from minifuser.ir.fusion import FusionGuard, makeConcreteTensor
+from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor
 from minifuser.ir.verifier import size_scalars
 from minifuser.options import Options
 from minifuser.runtime.batch import Batch, Member
@@ -177,15 +177,19 @@ def _prepare(region: Region, reused: dict[Node, Node], options: Options) -> Call
         anchors.append(torch.empty(0, dtype=torch.uint8, device=region.device))  # says where to run
         with FusionGuard(fusion):
             fusion.addInput(makeConcreteTensor([0], torch.uint8))
-    heuristic = pick_schedule if region.batch is None else pick_for_batch
-    key = str(fusion), options, heuristic  # repeated layers print alike, and so are planned once
-    with _sharing:
-        if (executor := _executors.get(key)) is None:
-            executor = remember(_executors, key, Executor(fusion, options, heuristic), MAX_EXECUTORS)
+    executor = shared_executor(fusion, options, pick_schedule if region.batch is None else pick_for_batch)
     entries = tuple(map(describe_traced, [*map(traced, inputs), *anchors]))
     is_known = all(entries[position][1] is not None for position in size_scalars(fusion))
     signature = (entries, Context(region.device, frozenset())) if is_known else None
     return Call(region, executor, inputs, anchors, reused, signature)
+
+
+def shared_executor(fusion: Fusion, options: Options, heuristic: Heuristic) -> Executor:
+    key = str(fusion), options, heuristic  # repeated layers print alike, and so are planned once
+    with _sharing:
+        if (executor := _executors.get(key)) is None:
+            executor = remember(_executors, key, Executor(fusion, options, heuristic), MAX_EXECUTORS)
+        return executor
 
 
 def _count_fallbacks(count: int) -> None:

@@ -13,7 +13,6 @@ import torch
 from minifuser.devices.emulator import is_emulating
 from minifuser.errors import InputError
 from minifuser.options import OptionsLike, default, resolve
-from minifuser.runtime.replayer import Replayer
 
 _REGISTRY = "torch._dynamo.backends.registry"
 _MODES: dict[str, dict[str, bool]] = {
@@ -33,16 +32,12 @@ def backend(
     name: str | None = None,  # newer versions of torch.compile pass theirs on
 ) -> Callable[..., Any]:
     """For `torch.compile(model, backend=mf.backend)`. The keys of `options` are the fields of `Options`."""
-    from torch._dynamo.backends.common import aot_autograd
     from torch._guards import TracingContext
 
-    from minifuser.tracing.aten.absent_gradients import Backward, passing_absent_gradients
-    from minifuser.tracing.aten.aot import aot_options, donated_inputs, tracing_aten
-    from minifuser.tracing.aten.capturing import describe_capture
-    from minifuser.tracing.aten.planning import generate, plan_graph
     from minifuser.tracing.dynamo import streams
+    from minifuser.tracing.dynamo.ahead_of_time import compile_ahead_of_time, is_ahead_of_time
+    from minifuser.tracing.dynamo.compiling import compile_module
     from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory
-    from minifuser.tracing.dynamo.updates import repair_updates
 
     options = _with_mode(options, mode or "default")
     resolved, on_cpu = resolve(options), is_emulating()
@@ -52,21 +47,9 @@ def backend(
         _guard_options(options)
     if streams.uses_streams(module):
         return streams.run_on_streams(module, resolved)
-
-    repair_updates(module)
-
-    def compile_graph(kind: str, graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-        donated = donated_inputs() if kind == "backward" else ()
-
-        def runner(graph: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-            capture = describe_capture(kind, graph) if resolved.cuda_graphs else None
-            run = generate(graph, plan_graph(graph, on_cpu, resolved, donated))
-            return Replayer(run, capture) if capture else run
-
-        return Backward(graph, runner) if kind == "backward" else runner(graph)
-
-    with tracing_aten(), passing_absent_gradients():
-        compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, example_inputs)
+    if has_guards and is_ahead_of_time():
+        return compile_ahead_of_time(module, example_inputs, resolved, on_cpu)
+    compiled = compile_module(module, example_inputs, resolved, on_cpu)
     return guard_memory(compiled, module, example_inputs) if has_guards else compiled
 
 

@@ -1,0 +1,40 @@
+"""What tests/tracing/dynamo/test_stored_graphs.py runs in its own process, and then in a fresh one."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+import minifuser as mf
+from tests.support.tracing import values
+
+
+def layer(x, weight):
+    return (x @ weight).tanh()
+
+
+def check_layer(compiled, trains):
+    x, weight = values(4, 8, grad=trains), values(8, 8, seed=1, grad=trains)
+    found, expected = compiled(x, weight), layer(x, weight)
+    assert_close(found, expected)
+    if trains:
+        upstream = values(4, 8, seed=2)
+        assert_close(*(torch.autograd.grad(y, [x, weight], upstream) for y in (found, expected)))
+
+
+def check_saved(path, trains):
+    with path.open("rb") as file:
+        check_layer(torch.compiler.load_compiled_function(file), trains)
+
+
+if __name__ == "__main__":
+    from minifuser.runtime import executor
+
+    torch.set_num_threads(1)  # as in the suite; torch guards it
+    del executor.build_program
+    check_saved(Path(sys.argv[1]) / "inference", trains=False)
+    check_saved(Path(sys.argv[1]) / "training", trains=True)
+    check_layer(torch.compile(layer, backend="minifuser"), trains=True)
+    assert "minifuser.tracing.aten.aot" not in sys.modules
+    print(mf.stats().graph_hits, mf.stats().compiles)

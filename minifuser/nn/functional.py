@@ -1,4 +1,4 @@
-"""The norms of `torch.nn.functional`, with the same arguments, and apex's `ln_fwd` and `ln_bwd`."""
+"""Functions of `torch.nn.functional`, with the same arguments; `map_logits`; apex's `ln_fwd` and `ln_bwd`."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,10 +10,21 @@ from minifuser.nn import formulas
 from minifuser.nn.apex import ln_bwd, ln_fwd
 from minifuser.nn.batch_statistics import fused_batch_norm, fused_instance_norm
 from minifuser.nn.eligibility import can_fuse, in_pytorch
+from minifuser.nn.losses import linear_cross_entropy, map_logits
 from minifuser.nn.routes import normalize
 from minifuser.nn.symbolic import is_symbolic, record_call
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "ln_bwd", "ln_fwd", "rms_norm"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "linear_cross_entropy",
+    "ln_bwd",
+    "ln_fwd",
+    "map_logits",
+    "rms_norm",
+]
 
 _FLOAT_EPS, _DOUBLE_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 

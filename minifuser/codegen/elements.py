@@ -101,8 +101,16 @@ def _kept(draft: Draft, part: Part, scalar: Scalar) -> str:
     return f"{part.prefix}kept_{draft.names[scalar]}"
 
 
-def _gathered_packs(draft: Draft, part: Part, values: list[Scalar]) -> tuple[list[Scalar], list[Scalar]]:
-    """The loads of a vector from a place that is computed once for each item, and the values for that."""
+def _store_one(draft: Draft, store: Scalar, loops: str) -> Block:
+    (element, value), name = draft.code.stored(store, loops), draft.names[store]
+    write = Call(f"store<1>({draft.code.address(store, loops)}, {name})")
+    return block(Array(element, name, "[1]"), Assign(f"{name}[0]", value), write)
+
+
+def _placed_ahead(
+    draft: Draft, part: Part, values: list[Scalar], stores: list[Scalar]
+) -> tuple[list[Scalar], list[Scalar]]:
+    """The accesses at a gathered place that is computed once for each item, and the values for that."""
     body, known = draft.body, set[Scalar]()
 
     def is_known(scalar: Scalar) -> bool:
@@ -113,9 +121,10 @@ def _gathered_packs(draft: Draft, part: Part, values: list[Scalar]) -> tuple[lis
         if not varies and x.op != "field" and all(map(is_known, x.operands)):
             known.add(x)
     loads = (x for x in values if x.op == "load" and not is_packable(draft, x) and part.patches[x].run > 1)
-    gathered = [x for x in loads if all(map(is_known, x.operands))]
-    needed = set(topological((y for x in gathered for y in x.operands), body.per_row))
-    return gathered, [x for x in values if x in needed]
+    places = {x: x.operands[x.op == "store" :] for x in (*loads, *stores)}
+    placed = [x for x, checked in places.items() if checked and all(map(is_known, checked))]
+    needed = set(topological((y for x in placed for y in places[x]), body.per_row))
+    return placed, [x for x in values if x in needed]
 
 
 def _item(
@@ -127,7 +136,10 @@ def _item(
     def running(scan: Scalar) -> str:
         return f"{names[scan]}_{number}[{draft.k}][i * VECTOR + {j}]"
 
-    gathered, shared = _gathered_packs(draft, part, [x for x in values if x not in carried_in])
+    stores = [x for x in sinks if x.op == "store"]
+    placed, shared = _placed_ahead(draft, part, [x for x in values if x not in carried_in], stores)
+    gathered = [x for x in placed if x.op == "load"]
+    singly = [x for x in stores if x.operands[1:] and x not in placed]
     ahead: list[Statement] = []
     for value in shared:
         packed = is_packable(draft, value)
@@ -152,8 +164,8 @@ def _item(
         element += [define(draft, value, expression)] * (value not in shared)
         if value in part.laps[number].carried:
             element.append(Assign(kept, names[value]))
-    declare, collect, write = _storing(draft, part, [x for x in sinks if x.op == "store"], loops)
-    element += collect
+    declare, collect, write = _storing(draft, part, [x for x in stores if x not in singly], loops)
+    element += block(collect, *(_store_one(draft, x, loops) for x in singly))
     before: list[Statement] = []
     after: list[Statement] = []
     for sink in (x for x in sinks if x.op != "store"):

@@ -176,7 +176,7 @@ def _leaves_gaps(store: Scalar) -> bool:
 
 
 def _is_unit_stride(access: Scalar, axis: Axis) -> bool:
-    gathered = access.op != "store" and any(axis in x.axes for x in access.operands)
+    gathered = any(axis in x.axes for x in access.operands[access.op == "store" :])
     divided = any(indexing.inside_quotient(axis, expr) for expr in (access.index, *access.mask))
     steps_over = any(indexing.linear_form(entry).get(axis, 0) not in (-1, 0, 1) for entry in access.mask)
     return not (gathered or divided or steps_over) and indexing.linear_form(access.index).get(axis) == 1

@@ -29,7 +29,7 @@ class Scalar:
     | after | | a value, and a checked one that must be computed although the value may not use it |
     | load | a `Buffer`, read at `index` where `mask` holds | the checked values that those use |
     | random | | the seed, then as for a load; `index` is the counter |
-    | store | a `Buffer`, written at `index` where `mask` holds | the value |
+    | store | a `Buffer`, written at `index` where `mask` holds | the value, then as for a load |
     | convert | | a value of another dtype |
     | narrow | a half dtype | a float32 |
     | reduce | a row of `COMBINERS` | its terms; the result is read through a field |

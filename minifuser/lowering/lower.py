@@ -99,6 +99,7 @@ def _choose_rows(axes: Sequence[Axis], stores: tuple[Scalar, ...]) -> Body:
         late = [scalar for scalar in body.deferred if not body.deferred.isdisjoint(scalar.operands)]
         if all(
             scalar.op != "reduce"
+            and not (scalar.op == "store" and scalar.operands[1:])
             and all(scalar.axes <= x.axes for x in scalar.operands if x in body.deferred)
             for scalar in late
         ):
@@ -144,7 +145,13 @@ class _Walk:
         if value.op == "narrow" and value.detail == buffer.dtype:
             value = value.operands[0]
         place = place_along(node.attrs.get("path", ()), index, self.facts)
-        return Scalar("store", value.dtype, (value,), buffer, indexing.dot(place, buffer.strides))
+        operands = [value]
+        if node.op == "output" and "dim" in node.attrs:
+            places, dim = node.operands[1], node.attrs["dim"]
+            position = self._resolve((places, _broadcast_index(index, places), ()))
+            variable, checked = self._checked(position, buffer.shape[dim], ())
+            place, operands = with_size(place, dim, variable.expr), [value, checked]
+        return Scalar("store", value.dtype, tuple(operands), buffer, indexing.dot(place, buffer.strides))
 
     def _placed_index(self, node: Node) -> Index:
         return tuple(indexing.flatten_axes(self.placement.digits(node, dim)) for dim in range(node.ndim))
@@ -322,17 +329,21 @@ class _Walk:
     def _gather(self, node: Node, index: Index, mask: Mask) -> Steps:
         source, dim = node.operands[0], node.attrs["dim"]
         position = yield node.operands[1], index, mask
-        key = ("gathered", position, source.shape[dim], mask)
-        if key not in self.interned:
-            variable = Variable(source.shape[dim])
-            checked = self._scalar("checked", torch.int64, [position], variable, source.shape[dim], mask)
-            self.interned[key] = self.gathered[variable] = checked
-        found = self.interned[key].detail
-        assert isinstance(found, Variable)
+        found, checked = self._checked(position, source.shape[dim], mask)
         value = yield source, with_size(index, dim, found.expr), mask
         if found in indexing.variables(value.index):
             return value
-        return self._scalar("after", node.dtype, [value, self.interned[key]])
+        return self._scalar("after", node.dtype, [value, checked])
+
+    def _checked(self, position: Scalar, size: Size, mask: Mask) -> tuple[Variable, Scalar]:
+        key = ("gathered", position, size, mask)
+        if key not in self.interned:
+            variable = Variable(size)
+            checked = self._scalar("checked", torch.int64, [position], variable, size, mask)
+            self.interned[key] = self.gathered[variable] = checked
+        found = self.interned[key].detail
+        assert isinstance(found, Variable)
+        return found, self.interned[key]
 
 
 LOWERINGS: Table[Callable[[_Walk, Node, Index, Mask], Scalar | Steps]] = Table(

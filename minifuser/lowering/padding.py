@@ -25,6 +25,8 @@ def pad_runs(body: Body, facts: Facts) -> Body:
     along = [x for x in body.scalars if x.op != "reduce" and run in indexing.variables(x.index, *x.mask)]
     if not along or any(x.op not in ("load", "store") or x.mask or x.index != along[0].index for x in along):
         return body
+    if any(run in x.axes for x in body.having("checked")):  # it would use indices from beyond the run
+        return body
     start = along[0].index - run.expr
     if not indexing.variables(start) <= {*body.axes} - {run} or len(along[0].axes) < len(body.axes):
         return body

@@ -52,7 +52,7 @@ def _faults(body: Body, own: frozenset[Axis], x: Scalar) -> Iterator[str]:
             yield "takes one term from each row, but they vary along it"
     if x.op == "scan" and (len(body.levels) > 2 or x.over != {*body.columns} or x.axes != own):
         yield "does not run along the columns of each row"
-    if x.op == "store" and not x.axes <= used:
+    if x.op == "store" and not x.axes <= used.union(*(y.axes for y in x.operands[1:])):
         yield "writes values that differ to one address"
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from minifuser.errors import CompileError
 from minifuser.ir import dtypes, sizes
 from minifuser.ir.elementwise import ELEMENTWISE
@@ -255,15 +257,14 @@ class _Segmenter:
                 and can_write_in_place(old.body, target)
             ):
                 continue
-            detour = Buffer(
-                "temporary", 0, target.dtype, update.shape, dense_strides(update.shape, range(update.ndim))
-            )
-            self.segments[index] = replace(
-                self.build(old.targets | {update: detour}, old.sources), reason=old.reason
-            )
-            waiting = Node("input", (), update.shape, update.dtype, {"buffer": detour})
-            self.graph.layouts.infer(waiting)
-            copy = self.build({Node("output", [waiting], update.shape, update.dtype, {}): target}, {})
+            targets, waiting = {x: buffer for x, buffer in old.targets.items() if x is not update}, []
+            for x, dtype in zip(update.operands, (target.dtype, torch.int64), strict=False):
+                detour = Buffer("temporary", 0, dtype, x.shape, dense_strides(x.shape, range(x.ndim)))
+                targets[Node("output", [x], x.shape, x.dtype, {})] = detour
+                waiting.append(Node("input", (), x.shape, x.dtype, {"buffer": detour}))
+                self.graph.layouts.infer(waiting[-1])
+            self.segments[index] = replace(self.build(targets, old.sources), reason=old.reason)
+            copy = self.build({Node("output", waiting, update.shape, update.dtype, update.attrs): target}, {})
             copies.append(
                 replace(copy, reason=f"input {target.position} can be written only once all have read it")
             )

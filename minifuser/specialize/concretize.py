@@ -24,7 +24,7 @@ from minifuser.specialize import signature as signatures
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.layout import Layouts, dense_strides
 from minifuser.specialize.links import Dims
-from minifuser.specialize.scatters import spell_scatter
+from minifuser.specialize.scatters import spell_scatter, spell_writes
 from minifuser.specialize.shapes import ShapeInference
 from minifuser.specialize.signature import Buffer, Signature, TensorEntry
 from minifuser.specialize.simplify import GraphBuilder
@@ -33,7 +33,9 @@ from minifuser.specialize.simplify import GraphBuilder
 @dataclass(frozen=True)
 class ConcreteGraph:
     facts: Facts
-    results: list[Node]  # "output" nodes; the `buffer` of one is an output, or an input to update
+    # "output" nodes. The `buffer` of one is an output, or an input to update. A second operand has the places
+    # along `dim` at which to store.
+    results: list[Node]
     outputs: list[Buffer]  # empty ones included
     layouts: Layouts
     overlapping: frozenset[int]
@@ -56,6 +58,7 @@ class _Concretizer:
         self.nodes: dict[Value, Node] = {}
         self.streams: dict[Value, int] = {}
         self.spellings: dict[Value, Value] = {}
+        self.writes: dict[Value, tuple[Value, ...]] = {}
         signatures.bind_signature(self.facts, signature)
 
     def run(self) -> ConcreteGraph:
@@ -70,7 +73,7 @@ class _Concretizer:
             self.nodes[value] = self._compute(value)
         returned = [bits.to_store(self.build, self.nodes[output.value]) for output in fusion.outputs]
         written = [self._update(self.nodes[update.value], update.position) for update in fusion.updates]
-        for node in topological(returned + written):
+        for node in topological([*returned, *(x for update in written for x in update.operands)]):
             if node.op == "reshape":
                 node.attrs["groups"] = self._reshape_groups(node.shape, node.operands[0].shape)
             self.layouts.infer(node)
@@ -79,12 +82,8 @@ class _Concretizer:
             order = self.layouts.dim_order(node) if output.dim_order is None else output.dim_order
             strides = dense_strides(node.shape, order)
             outputs.append(Buffer("output", position, output.value.dtype, node.shape, strides))
-        targets = outputs + [self.buffers[update.position] for update in fusion.updates]
-        results = [
-            Node("output", [node], node.shape, node.dtype, {"buffer": buffer})
-            for node, buffer in zip(returned + written, targets, strict=True)
-            if 0 not in node.shape
-        ]
+        stored = [_output([node], buffer=buffer) for node, buffer in zip(returned, outputs, strict=True)]
+        results = [node for node in stored + written if 0 not in node.shape]
         return ConcreteGraph(self.facts, results, outputs, self.layouts, self.context.overlapping)
 
     def _infer(self, value: Value) -> list[Value]:
@@ -94,7 +93,9 @@ class _Concretizer:
         if value.op != "scatter":
             return [value]
         spelled = self.spellings[value] = spell_scatter(value, shapes, self.facts)
-        added = [x for x in topological([spelled], shapes.__contains__) if x not in shapes]
+        self.writes[value] = (spell_writes(value, shapes, self.facts) if self.fusion.updates else None) or ()
+        roots = spelled, *self.writes[value]
+        added = [x for x in topological(roots, shapes.__contains__) if x not in shapes]
         for each in added:
             self.inference.visit(each)
         return [*added, value]
@@ -140,7 +141,12 @@ class _Concretizer:
         pairs = zip(buffer.shape, buffer.strides, strict=True)
         if 0 not in buffer.shape and any(size != 1 and stride == 0 for size, stride in pairs):
             raise InputError(f"input {position} is written in place, but its elements share memory: clone it")
-        return bits.to_store(self.build, self._honour_negation(node, position))
+        operands, attrs, target = [node], {}, self.nodes[self.fusion.inputs[position]]
+        for scatter, parts in self.writes.items():
+            if parts and self.nodes[scatter] is node and self.nodes[scatter.operands[0]] is target:
+                operands, attrs = [self.nodes[x] for x in parts], {"dim": scatter.attrs["dim"]}
+        value = bits.to_store(self.build, self._honour_negation(operands[0], position))
+        return _output([value, *operands[1:]], buffer=buffer, **attrs)
 
     def _compute(self, value: Value) -> Node:
         shape: Shape = self._resolve(self.inference.shapes[value])
@@ -176,6 +182,10 @@ class _Concretizer:
                     theirs.append(right.pop(0))
             groups.append((tuple(ours), tuple(theirs)))
         return tuple(groups)
+
+
+def _output(operands: list[Node], **attrs: Any) -> Node:
+    return Node("output", operands, operands[0].shape, operands[0].dtype, attrs)
 
 
 def _unchanged(build: GraphBuilder, x: Node) -> Node:

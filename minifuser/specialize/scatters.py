@@ -35,13 +35,9 @@ def spell_scatter(scatter: Value, shapes: Mapping[Value, Shape], facts: Facts) -
     dim, accumulate = scatter.attrs["dim"], scatter.attrs["accumulate"]
     if 0 in shapes[index] or 0 in shapes[x]:
         return x
-    source = index.operands[0] if index.op == "expand" else index
-    spread = (1,) * (index.ndim - source.ndim) + shapes[source]
-    varying = [d for d in range(x.ndim) if d != dim and spread[d] != 1]
-    source = expand(source, tuple(size if d in (dim, *varying) else 1 for d, size in enumerate(index.shape)))
-    places = take(iota(x.shape[dim]), 0, source)  # the index itself, if it is in range
+    varying, places = _places(scatter, shapes)
     count, length = shapes[index][dim], shapes[x][dim]
-    if facts.less(count, MAX_PICKS + 1) and facts.equal(count, facts.example(count)):
+    if _is_few(count, facts):
         return _by_comparing(x, places, src, dim, accumulate, facts.example(count))
     rows = sizes.product(shapes[x][d] for d in varying)
     if facts.less(length * (sizes.product(shapes[src]) if accumulate else rows * count), MAX_PAIRS + 1):
@@ -52,6 +48,42 @@ def spell_scatter(scatter: Value, shapes: Mapping[Value, Shape], facts: Facts) -
     src = reshape(src, (runs.size, *src.shape[len(varying) + 1 :]))
     result = runs.add(x, src) if accumulate else runs.assign(x, src)
     return permute(result, tuple(map(order.index, range(x.ndim))))
+
+
+def spell_writes(scatter: Value, shapes: Mapping[Value, Shape], facts: Facts) -> tuple[Value, Value] | None:
+    """For a scatter into a tensor's own memory: the values to store, and their places along the dim. Where an
+    index repeats, each write has the value of the last. None if it is quicker to write the whole tensor."""
+    (x, index, src), dim = scatter.operands, scatter.attrs["dim"]
+    if scatter.attrs["accumulate"] or 0 in shapes[index] or 0 in shapes[x] or shapes[x][dim] == 1:
+        return None
+    varying, places = _places(scatter, shapes)
+    count, own = shapes[index][dim], positions(index.shape[dim], dim, x.ndim)
+    if count == 1:
+        return src, places
+    if _is_few(count, facts):
+        last = own
+        for pick in range(facts.example(count)):
+            last = ops.where(places == take_slice(places, dim, pick, 1, 1), pick, last)
+    elif facts.less(sizes.product(shapes[x][d] for d in varying) * count * count, MAX_PAIRS + 1):
+        is_same = ops.unsqueeze(places, dim + 1) == ops.unsqueeze(places, dim)
+        last = ops.amax(ops.where(is_same, ops.unsqueeze(own, dim), 0), dim + 1)
+    else:
+        return None
+    return primitives.gather(src, expand(last, src.shape), dim), places
+
+
+def _places(scatter: Value, shapes: Mapping[Value, Shape]) -> tuple[list[int], Value]:
+    """The other dims along which the index varies; and the index, checked, with size 1 in the rest."""
+    (x, index, _), dim = scatter.operands, scatter.attrs["dim"]
+    source = index.operands[0] if index.op == "expand" else index
+    spread = (1,) * (index.ndim - source.ndim) + shapes[source]
+    varying = [d for d in range(x.ndim) if d != dim and spread[d] != 1]
+    source = expand(source, tuple(size if d in (dim, *varying) else 1 for d, size in enumerate(index.shape)))
+    return varying, take(iota(x.shape[dim]), 0, source)
+
+
+def _is_few(count: Size, facts: Facts) -> bool:
+    return facts.less(count, MAX_PICKS + 1) and facts.equal(count, facts.example(count))
 
 
 def _select(condition: Value, a: Value, b: Value) -> Value:

@@ -64,6 +64,22 @@ def test_integers_and_empty_sources():
     check(function, torch.arange(5, dtype=torch.int8), uneven(5, 40), torch.arange(40, dtype=torch.int8))
 
 
+@pytest.mark.parametrize(("count", "dim", "reads"), [(1, 1, False), (3, 2, False), (12, 1, True)])
+def test_a_write_in_place_stores_only_its_slices(count, dim, reads):
+    cache, index = randn(2, 40, 16), uneven(16, count)
+    new = randn(*[count if d == dim else size for d, size in enumerate(cache.shape)], seed=1)
+
+    def written(t, cache, index, new):
+        return t.index_copy(cache, dim, index, new * 2 + (t.index_select(cache, dim, index) if reads else 0))
+
+    with mf.FusionGuard(fusion := build(lambda *_: [], [cache, index, new])):
+        fusion.aliasOutputToInput(written(ops, *fusion.inputs), fusion.inputs[0])
+    executor, inputs = mf.FusionExecutorCache(fusion), [x.to(DEVICE, copy=True) for x in (cache, index, new)]
+    executor.runFusionWithInputs(inputs)
+    assert torch.equal(inputs[0].cpu(), written(torch, cache, index, new))
+    assert executor.explain(inputs).segments[-1].bytes_written == new.nbytes
+
+
 def test_a_large_sum_reads_its_producers_inputs_once_in_vectors():
     inputs = [
         torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in ((32768, 2048), (32768, 1))

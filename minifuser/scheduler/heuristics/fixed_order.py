@@ -25,7 +25,7 @@ from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.schedule import Reread, Resident, Schedule, Shared, Spans, cluster_of
 from minifuser.specialize.signature import VECTOR_BYTES
 
-VECTOR = 8  # for every dtype, since which tensors a kernel loads may depend on the batch
+VECTOR = 4  # for every dtype, since which tensors a kernel loads may depend on the batch
 NARROW_ROW = 256  # up to here, a row that has no wide vectors goes through shared memory
 LANE_ELEMENTS, SCALAR_LANE_ELEMENTS = 40, 28  # that a thread takes before its team doubles
 MAX_LANE_ELEMENTS = 64

@@ -14,7 +14,7 @@ from minifuser.tracing.aten import nodes
 from minifuser.tracing.aten.nodes import NUMBERS, SEED, aten, first_operand, op_name, results, traced
 from minifuser.tracing.aten.random_rules import SEEDED
 from minifuser.tracing.aten.rules import find_rule
-from minifuser.tracing.aten.scatter_rules import SCATTERS, beats_pytorch
+from minifuser.tracing.aten.scatter_rules import IN_PLACE, SCATTERS, beats_pytorch
 from minifuser.tracing.aten.strides import visible_gaps
 from minifuser.tracing.aten.translate import translate
 
@@ -70,7 +70,9 @@ def classify(
     # A fusion can write only to a tensor that it is passed. With the other views of that memory passed too,
     # the steps of a loop over a tensor's slices share a kernel.
     base = nodes.bases(graph)
-    targets = map(first_operand, graph.find_nodes(op="call_function", target=aten.copy_.default))
+    targets = (
+        first_operand(x) for x in graph.nodes if x.target is aten.copy_.default or x.target in IN_PLACE
+    )
     written_in_part = {base[target] for target in targets if nodes.is_view(target)}
     fusable: set[Node] = set()
     fallbacks: dict[Node, Fallback] = {}
@@ -150,6 +152,8 @@ def _refuse(node: Node, on_cpu: bool) -> str | None:
     if node.target is aten.copy_.default:
         if node.users:
             return "its result is read"
+    elif node.target in IN_PLACE and (node.users or nodes.viewed(first_operand(node)).op != "placeholder"):
+        return "it does not write to an input"
     elif node.target in SEEDED and node.kwargs.get("generator") is not None:
         return "it draws from a generator of its own"
     elif find_rule(node.target) is None:

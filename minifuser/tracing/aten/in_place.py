@@ -39,7 +39,7 @@ from minifuser.tracing.aten.nodes import (
     traced,
 )
 from minifuser.tracing.aten.rules import find_rule
-from minifuser.tracing.aten.scatter_rules import SCATTERS, beats_pytorch, written_bytes
+from minifuser.tracing.aten.scatter_rules import IN_PLACE, SCATTERS, beats_pytorch, written_bytes
 
 MAX_FUSED_UPDATES = 8  # of one tensor in a row: each makes a kernel choose among more pieces
 MAX_FUSED_LARGE_UPDATES = 2
@@ -222,7 +222,9 @@ class _Rewriter:
         if node.target is aten._unsafe_index_put.default:
             insert_traced(node, None, aten._index_put_impl_.default, *node.args, **node.kwargs, unsafe=True)
         else:
-            insert_traced(node, None, _in_place_form(node), *node.args, **node.kwargs)
+            twin = _in_place_form(node)
+            result = traced(first_operand(node)) if twin in IN_PLACE else None
+            insert_traced(node, result, twin, *node.args, **node.kwargs)
         self._move_all(node, pairs)
 
     def _fuses_better(self, scatter: Node) -> bool:

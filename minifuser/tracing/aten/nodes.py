@@ -75,6 +75,11 @@ def bases(graph: Graph) -> dict[Node, Node]:
     return found
 
 
+def viewed(node: Node) -> Node:
+    """As `bases`, for one node."""
+    return viewed(first_operand(node)) if is_view(node) and node.args else node
+
+
 def written_operands(node: Node) -> list[Node]:
     found: list[Node] = []
     for position, argument in enumerate(

@@ -123,7 +123,8 @@ class _Planner:
 
     def _is_barrier(self, node: Node) -> bool:
         """Nothing reads the copy into an input that ends a graph, so that may come early."""
-        return is_effect(node) and not (node in self.fusable and first_operand(node).op == "placeholder")
+        is_last = node.target is aten.copy_.default and first_operand(node).op == "placeholder"
+        return is_effect(node) and not (is_last and node in self.fusable)
 
     def _can_replace_its_base(self, view: Node) -> bool:
         """If nothing else reads the base, and only the order of dims or those of size 1 change, then a region
@@ -287,7 +288,7 @@ class _Planner:
 
     def _can_write(self, update: Node, members: set[Node], now: int) -> bool:
         """Whether an update of an input can join its value's region: nothing reads the old value later."""
-        if update not in self.fusable or not writes(update) or update in self.computed:
+        if update not in self.fusable or update.target is not aten.copy_.default or update in self.computed:
             return False
 
         def is_done(node: Node) -> bool:

@@ -14,14 +14,15 @@ from minifuser.ir.value import Operand, Value
 from minifuser.ops.gathers import at_least_1d
 from minifuser.ops.scatters import embedding_backward
 from minifuser.specialize.scatters import MAX_PAIRS, MAX_PICKS
-from minifuser.tracing.aten.nodes import aten, static, traced, typical
+from minifuser.tracing.aten.nodes import LAUNCH_BYTES, aten, static, traced, typical
 
 MIN_SORTED_ELEMENTS = 1 << 23  # PyTorch's atomics add fewer before a sort has ended
 MIN_SORTED_INDICES = 3072  # of an embedding's gradient; from here on PyTorch sorts too
 MIN_SLICE_BYTES = 128  # that an index moves; with less, sorting the indices outweighs moving the data
 
-_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
-_BY_ELEMENT = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+IN_PLACE = (aten.index_copy_.default, aten.index_put_.default, aten.scatter_.src)
+_PUTS = (aten.index_put.default, aten._unsafe_index_put.default, aten.index_put_.default)
+_BY_ELEMENT = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_.src)
 
 
 def _by_element(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -45,11 +46,11 @@ def _embedding_backward(dy: Value, index: Value, rows: Any, padding_index: Any, 
 
 SCATTERS: dict[Any, Callable[..., Value]] = {
     **dict.fromkeys(_PUTS, ops.index_put),
-    **dict.fromkeys([aten.scatter.src, aten.scatter.value], _by_element(ops.scatter)),
+    **dict.fromkeys([aten.scatter.src, aten.scatter.value, aten.scatter_.src], _by_element(ops.scatter)),
     **dict.fromkeys([aten.index_fill.int_Scalar, aten.index_fill.int_Tensor], _index_fill),
     aten.embedding_dense_backward.default: _embedding_backward,
     aten.index_add.default: ops.index_add,
-    aten.index_copy.default: ops.index_copy,
+    **dict.fromkeys([aten.index_copy.default, aten.index_copy_.default], ops.index_copy),
     aten.scatter_add.default: _by_element(ops.scatter_add),
 }
 
@@ -94,9 +95,25 @@ def written_bytes(node: Node) -> int:
     return _extent(node).elements * int(traced(node).itemsize)
 
 
+def _writes_whole_slices(node: Node) -> bool:
+    """Along one dim, so that a kernel stores only what is written."""
+    arguments: Any = node.args
+    if node.target is aten.index_put_.default:
+        return sum(index is not None for index in arguments[1]) == 1
+    if node.target is aten.scatter_.src:
+        target, index = (traced(arguments[n]) for n in (0, 2))
+        others = (dim for dim in range(target.ndim) if dim != arguments[1] % target.ndim)
+        return index.ndim == target.ndim and all(str(target.shape[d]) == str(index.shape[d]) for d in others)
+    return True
+
+
 def beats_pytorch(node: Node) -> bool:
     """By the sizes of the traced call. A symbolic size may grow, so it takes no way that is quadratic."""
     picks, places, elements, slice_elements, accumulates = _extent(node)
+    if node.target in IN_PLACE:
+        most = math.isqrt(MAX_PAIRS * slice_elements // max(elements, 1) * typical(picks))
+        most = max(MAX_PICKS, most * (written_bytes(node) >= LAUNCH_BYTES))
+        return not accumulates and (static(picks) or math.inf) <= most and _writes_whole_slices(node)
     if (count := static(picks)) is not None and (count <= MAX_PICKS or places * elements <= MAX_PAIRS):
         return True
     sorts_anyway = node.target in (*_PUTS, aten.embedding_dense_backward.default)

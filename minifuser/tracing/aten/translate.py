@@ -24,6 +24,7 @@ from minifuser.tracing.aten.nodes import (
     static,
     traced,
     typical,
+    writes,
 )
 from minifuser.tracing.aten.rules import find_rule
 
@@ -58,11 +59,13 @@ def translate(
             args, kwargs = map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
             if node.target is aten.copy_.default:
                 fusion.aliasOutputToInput(to_store(node.all_input_nodes[-1]), value_of(first_operand(node)))
+            elif writes(node):
+                fusion.aliasOutputToInput(_apply(node, args, kwargs), args[0])
             elif node.target is operator.getitem:
                 values[node] = _conform(operator.getitem(*args), traced(node))
             else:
                 values[node] = _apply(node, args, kwargs)
-            if node in rounded and traced(node).dtype in NARROW_FLOATS:
+            if node in rounded and node in values and traced(node).dtype in NARROW_FLOATS:
                 values[node] = primitives.cast(values[node], traced(node).dtype)
         for node in outputs:
             if reused and node in reused:

@@ -8,7 +8,7 @@ import minifuser as mf
 from minifuser.specialize import scatters
 from minifuser.tracing.aten import scatter_rules
 from tests.support import DEVICE
-from tests.support.tracing import check_compiled, counted, strict, values
+from tests.support.tracing import check_compiled, check_with_inputs, counted, strict, values
 
 
 def indices(places, *shape):
@@ -37,6 +37,18 @@ def check_fused(function, *inputs, **options):
 
 def test_few_indices():
     check_fused(few, values(6, 8, grad=True), indices(4, 6), values(6, 8, seed=1, grad=True))
+
+
+def test_a_cache_is_written_by_the_kernel_that_computes_its_rows():
+    def step(cache, at, new):
+        before = cache.sum()
+        cache[0].index_copy_(1, at, F.rms_norm(new, [8]))
+        cache[:, :, at + 1] = new.sin()
+        return before, cache * 2
+
+    with counted() as growth:
+        check_with_inputs(strict(step), step, [values(2, 3, 6, 8), indices(5, 1), values(3, 1, 8, seed=1)])
+    assert growth.fallbacks == 0
 
 
 def test_sums_by_sorting_with_symbolic_sizes(monkeypatch):

@@ -129,6 +129,15 @@ CASES = {
     "scatter_add": (lambda m, x, y, i: m.scatter_add(x, 1, i, y[:2, :3]), X, Y, PICKS),
     "scatter": (lambda m, x, y, i: m.scatter(x, 1, i[1:], y[:1, :3]), X, Y, PICKS),
     "index_add": (lambda m, x, y, i: m.index_add(x, 0, i[0], y), X, Y, PICKS),
+    "index_copy": (lambda m, x, y, i: m.index_copy(x, 0, i[1], y), X, Y, PICKS),
+    "index_put": (lambda m, x, y, i: m.index_put(x, [i[0], i[0]], y[:, 0], True), X, Y, PICKS),
+    "copying pads": (lambda m, x: [m.pad(x, [2, 1], mode) for mode in ("reflect", "replicate", "circular")], X),
+    "patches": (lambda m, x: [m.fold(m.unfold(x, 2) ** 2, [4, 5], 2), m.unfold_copy(x, 3, 3, 2)], IMAGE),
+    "adaptive pools": (lambda m, x: [m.adaptive_avg_pool2d(x, [3, 2]), m.adaptive_max_pool2d(x, 3)], IMAGE),
+    "resizes": (
+        lambda m, x: [m.interpolate(x, [7, 3], mode=mode) for mode in ("nearest", "bilinear", "area")],
+        IMAGE,
+    ),
     "avg_pool": (lambda m, x: [m.avg_pool2d(x, 3, 2, 1), m.avg_pool1d(x[0], 2)], IMAGE),
     "max_pool": (lambda m, x: m.max_pool2d(x, 2, 1, 1), IMAGE),
 }

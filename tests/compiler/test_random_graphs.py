@@ -1,7 +1,8 @@
 """Random graphs, inputs and schedules, against torch in fp64.
 
 MINIFUSER_FUZZ_GRAPHS=1000 is the long mode: add `-n auto` to spread its shards over the cores.
-MINIFUSER_FUZZ_SEED picks other graphs.
+MINIFUSER_FUZZ_SEED picks other graphs. Gradients run on kernels in the long mode and on a GPU, and else in
+the reference evaluator.
 """
 
 import os
@@ -23,10 +24,14 @@ from minifuser.scheduler.space import legal_schedules
 from tests.support import DEVICE, build
 from tests.support.fuzz import oracle
 from tests.support.fuzz.cases import draw_case
+from tests.support.fuzz.gradients import check_gradients, in_fp64
+from tests.support.gradients import evaluated
 
 GRAPHS = int(os.environ.get("MINIFUSER_FUZZ_GRAPHS", "25"))
 SEED = int(os.environ.get("MINIFUSER_FUZZ_SEED", "0"))
 GRAPHS_PER_SHARD = 25
+IS_LONG = "MINIFUSER_FUZZ_GRAPHS" in os.environ
+GRADIENT_GRAPHS = GRAPHS if IS_LONG else 8
 
 
 def fusion_of(case):
@@ -116,6 +121,29 @@ def test_random_graphs(first):
                 raise
 
     fuzz()
+
+
+@pytest.fixture
+def fp64_by_default():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("first", range(0, GRADIENT_GRAPHS, GRAPHS_PER_SHARD))
+def test_the_gradients_of_random_graphs(first, fp64_by_default):
+    counts = []
+    for number in range(first, min(first + GRAPHS_PER_SHARD, GRADIENT_GRAPHS)):
+        choose = random.Random(SEED << 32 | number).choice
+        case, options = in_fp64(draw_case(choose)), draw_options(choose)
+        if IS_LONG or DEVICE == "cuda":
+            function = mf.FusionExecutorCache(fusion_of(case), **options)
+        else:
+            function = evaluated(fusion_of(case), checks_sizes=True)
+        wanted = [True, *(choose([True, True, False]) for _ in case.dtypes[1:])]
+        counts += [check_gradients(function, case, run, wanted, DEVICE) for run in case.runs]
+    checked, tight = map(sum, zip(*counts, strict=True))
+    assert tight >= 0.7 * checked
 
 
 def test_the_bounds_hold_for_eager():

@@ -28,7 +28,7 @@ class Evaluator:
             return evaluate(self.fusion, inputs)
 
     def call_for(self, _):
-        return self.run, refuse
+        return partial(self.run), refuse  # a plan serves one signature
 
 
 def evaluated(fusion, checks_sizes=False):

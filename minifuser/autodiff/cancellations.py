@@ -9,9 +9,8 @@ Both hold for every input, so leaving them out is also right for higher derivati
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from minifuser.autodiff.derivatives import constant_of
+from minifuser.autodiff.cases import number_of
 from minifuser.ir import dtypes
-from minifuser.ir.sizes import Size
 from minifuser.ir.value import Value
 from minifuser.ops.reductions import count
 
@@ -29,18 +28,12 @@ def _bare(x: Value, through: Container[str] = ()) -> Value:
     return x
 
 
-def _size_of(x: Value) -> Size | float | None:
-    while x.op in ("convert", "as_number"):
-        x = x.operands[0]
-    return x.attrs["size"] if x.op == "size_value" else constant_of(x)
-
-
 def deviations(total: Value) -> Value | None:
     """`x - mean(x)`, if `total` is the sum or the mean of its squares, over the dims of that mean."""
     if total.op != "reduce" or total.label not in ("sum", "mean"):
         return None
     square = _bare(total.operands[0])
-    if square.label == "pow" and constant_of(square.operands[1]) == 2:
+    if square.label == "pow" and number_of(square.operands[1]) == 2:
         factors = [_bare(square.operands[0])]
     elif square.label == "mul":
         factors = list(map(_bare, square.operands))
@@ -62,7 +55,7 @@ def _is_mean(centre: Value, x: Value, dims: tuple[int, ...]) -> bool:
     function = "mean"
     if total.label in ("div", "mul"):
         share = terms if total.label == "div" else 1 / terms if isinstance(terms, int) and terms else None
-        if share is None or _size_of(total.operands[1]) != share:
+        if share is None or number_of(total.operands[1]) != share:
             return False
         total, function = _bare(total.operands[0], ["reshape"]), "sum"
     return (

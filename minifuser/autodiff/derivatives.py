@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 import torch
 
+from minifuser.autodiff.cases import number_of
 from minifuser.errors import GraphError
 from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.primitives import convert
@@ -70,14 +71,8 @@ def _divisor(g: Value, at: Point) -> Value:
     return -(g * (at.x * inverse) * inverse)
 
 
-def constant_of(x: Value) -> float | None:
-    while x.op in ("convert", "as_number"):
-        x = x.operands[0]
-    return float(x.attrs["value"]) if x.op == "constant" else None
-
-
 def _base(g: Value, at: Point) -> Value | None:
-    if (exponent := constant_of(at.y)) is None:
+    if not isinstance(exponent := number_of(at.y), int | float):
         return where(at.y == 0, 0, g * (at.y * at.x ** (at.y - 1)))
     return None if exponent == 0 else g if exponent == 1 else g * exponent * at.x ** (exponent - 1)
 

@@ -3,29 +3,16 @@
 A gradient has its value's sizes at run time, though it may spell them otherwise.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 
 from minifuser.ir import primitives, sizes
 from minifuser.ir.primitives import expand, permute, reshape, take_slice, with_size
-from minifuser.ir.sizes import Expr, Shape, Size
+from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Value
 from minifuser.ops.creation import full, positions
 from minifuser.ops.pointwise import where
 from minifuser.ops.reductions import count, drop_dims, reduce_dims
 from minifuser.ops.views import flip, unsqueeze
-
-
-def may_broadcast(values: Iterable[Value]) -> list[Expr]:
-    """The symbolic sizes that are repeated if a call makes them 1."""
-    found = (
-        size
-        for value in values
-        if value.op in ("elementwise", "expand")
-        for operand in value.operands
-        for size, result in zip(reversed(operand.shape), reversed(value.shape), strict=False)
-        if isinstance(size, Expr) and size != result
-    )
-    return list(dict.fromkeys(found))
 
 
 def repeated_dims(source: Shape, result: Shape, ones: Container[Size]) -> list[int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from minifuser.autodiff.moves import may_broadcast
+from minifuser.autodiff.cases import deciding_sizes
 from minifuser.autodiff.rebuilding import rebuilt, tensor_like
 from minifuser.autodiff.reverse import dependents, gradients
 from minifuser.errors import InputError
@@ -80,16 +80,16 @@ class Training:
         ]
         paths = dependents(self._results, self._wanted)
         self.has_gradient = [value in paths for value in self._results]
-        self.may_broadcast = may_broadcast(paths)
+        self.deciding_sizes = deciding_sizes(paths)
 
     def _planned(self, results: Sequence[Value]) -> list[Value]:
         seeds = [(x, tensor_like(x, x.dtype)) for x in results]
-        return list(gradients(seeds, self._wanted, (), skip_missing=True).values())
+        return list(gradients(seeds, self._wanted, None).values())
 
     def backward(
         self, present: Sequence[bool], ones: Container[Size], dim_orders: Mapping[int, tuple[int, ...] | None]
     ) -> BackwardPass:
-        """`present` says which outputs of `forward` have a gradient, and `ones` are those of `may_broadcast`
+        """`present` says which outputs of `forward` have a gradient, and `ones` are those of `deciding_sizes`
         that are 1. `dim_orders` has the layout for the gradient of each wanted input."""
         sources: dict[Value, Source] = {}
         seeds = []

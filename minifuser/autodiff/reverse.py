@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from minifuser.autodiff import cancellations, moves
+from minifuser.autodiff.cases import flag_of
 from minifuser.autodiff.derivatives import NoDerivative
 from minifuser.autodiff.rules import REVERSE_RULES
 from minifuser.ir.dtypes import compute_dtype
@@ -45,13 +46,10 @@ def dependents(
 
 
 def gradients(
-    seeds: Sequence[tuple[Value, Value]],
-    sources: Collection[Value],
-    ones: Container[Size],
-    skip_missing: bool = False,
+    seeds: Sequence[tuple[Value, Value]], sources: Collection[Value], ones: Container[Size] | None
 ) -> dict[Value, Value]:
-    """The gradient of each source that a result depends on. `seeds` pairs results with their gradients, and
-    `ones` are the symbolic sizes that broadcast."""
+    """The gradient of each source that a result depends on. `seeds` pairs results with their gradients.
+    Without a call's `ones`, the graph only shows all that some call might read."""
     paths = dependents([result for result, _ in seeds], sources)
     idle = cancellations.idle_shifts(paths, {result for result, _ in seeds})
     totals: dict[Value, Value] = {}
@@ -69,17 +67,22 @@ def gradients(
                 try:
                     add(target, share_of(totals[value]))
                 except NoDerivative:
-                    if not skip_missing:
+                    if ones is not None:
                         raise
     return {x: totals[x] if x in totals else full(x.shape, 0, x.dtype) for x in sources if x in paths}
 
 
-def _edges(value: Value, paths: Mapping[Value, object], ones: Container[Size]) -> list[_Edge]:
+def _edges(value: Value, paths: Mapping[Value, object], ones: Container[Size] | None) -> list[_Edge]:
     if (deviations := cancellations.deviations(value)) is not None and deviations.operands[0] in paths:
         return [(deviations.operands[0], partial(_through_squares, value, deviations))]
     if value.op == "gather" and _repeats_rows(value):
         return [(value.operands[0].operands[0], lambda g: moves.scattered_to_source(g, value))]
-    return [(x, partial(_share, value, position, ones)) for position, x in _carriers(value) if x in paths]
+    unused = None if ones is None or (flag := flag_of(value)) is None else 2 if flag in ones else 1
+    return [
+        (operand, partial(_share, value, position, ones or ()))
+        for position, operand in _carriers(value)
+        if operand in paths and position != unused
+    ]
 
 
 def _share(value: Value, position: int, ones: Container[Size], g: Value) -> Value | None:

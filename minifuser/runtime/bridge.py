@@ -156,7 +156,7 @@ class Route:
         self._trainer, self._wanted, self._returned = trainer, trainer.wanted, training.returned
         self._saved_inputs = training.saved_inputs
         extents = Extents(training.forward.inputs, inputs)
-        self._ones = frozenset(size for size in training.may_broadcast if is_one(extents(size)))
+        self._ones = frozenset(size for size in training.deciding_sizes if is_one(extents(size)))
         self._orders = {n: dim_order(inputs[n].shape, inputs[n].stride()) for n in trainer.wanted}
         self._shapes = [x.shape if isinstance(x, Tensor) else () for x in inputs]
         self.scalars = [n for n, x in enumerate(inputs) if not isinstance(x, Tensor)]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import minifuser as mf
 from minifuser.autodiff.derivatives import DERIVATIVES
 from minifuser.ir.elementwise import ELEMENTWISE
-from minifuser.ir.value import apply
+from minifuser.ir.value import apply, as_value
 from tests.support import DEVICE, build, randn
 from tests.support.gradients import check_derivatives, evaluated, leaf
 
@@ -71,9 +71,19 @@ TIES = given([0, 1, 1, -2], [0, 0, 0, 0], [3, 0, -1, 3], [2, 0, 5, 0])
 MASKED = given([0.5, -INF, 2, -INF], [1, 2, 3, 900])
 LABELS, PICKS = torch.tensor([4, -100, 0]), torch.tensor([[0, 2, 2], [1, 0, 2]])
 
+
+def by_size(m, x, bound):
+    width = as_value(x.shape[1]) if m is mf else torch.tensor(x.shape[1])
+    return m.where(width > bound, x * x, x) + m.where(width == bound, m.sin(x), x)
+
+
 CASES = {
     "broadcasts": (lambda m, x, a, b: x * a + m.exp(b) / a, X, leaf(1, 6), leaf(3, 1)),
     "a computed size that broadcasts": (lambda m, x, y: x[1:] * y, leaf(2, 6), Y),
+    "a branch on a size": (
+        lambda m, x: [by_size(m, x, bound) for bound in (5, 6)],
+        X,
+    ),
     "0-d": (lambda m, x, s: m.sum(x * s) * s, X, leaf()),
     "empty": (lambda m, x, w: [m.sum(x * w, 0), m.flip(x, [0])[::2], m.prod(x, 0)], leaf(0, 6), ROW),
     "an input as an output": (lambda m, x: [x, x * x, x], X),
@@ -131,7 +141,10 @@ CASES = {
     "index_add": (lambda m, x, y, i: m.index_add(x, 0, i[0], y), X, Y, PICKS),
     "index_copy": (lambda m, x, y, i: m.index_copy(x, 0, i[1], y), X, Y, PICKS),
     "index_put": (lambda m, x, y, i: m.index_put(x, [i[0], i[0]], y[:, 0], True), X, Y, PICKS),
-    "copying pads": (lambda m, x: [m.pad(x, [2, 1], mode) for mode in ("reflect", "replicate", "circular")], X),
+    "copying pads": (
+        lambda m, x: [m.pad(x, [2, 1], mode) for mode in ("reflect", "replicate", "circular")],
+        X,
+    ),
     "patches": (lambda m, x: [m.fold(m.unfold(x, 2) ** 2, [4, 5], 2), m.unfold_copy(x, 3, 3, 2)], IMAGE),
     "adaptive pools": (lambda m, x: [m.adaptive_avg_pool2d(x, [3, 2]), m.adaptive_max_pool2d(x, 3)], IMAGE),
     "resizes": (

@@ -72,7 +72,8 @@ def check_gradients(function, case, run, wanted, device):
     """Gives the number of results that are not all zeros, and of those that it checked tightly."""
     inputs = _inputs(case, run, wanted)
     expected, *nudged = (
-        derivatives(partial(_in_torch, case, nudge), [run.scale, *inputs("cpu")]) for nudge in (0, NUDGE, -NUDGE)
+        derivatives(partial(_in_torch, case, nudge), [run.scale, *inputs("cpu")])
+        for nudge in (0, NUDGE, -NUDGE)
     )
     found = derivatives(function, [run.scale, *inputs(device)])
     checked = tight = 0

@@ -11,7 +11,8 @@ from tests.support.tracing import values
 
 
 def layer(x, weight):
-    return (x @ weight).tanh()
+    """Its backward pass calls an op that minifuser defines."""
+    return (x @ weight).tanh().cumprod(1)
 
 
 def check_layer(compiled, trains):
@@ -36,5 +37,4 @@ if __name__ == "__main__":
     check_saved(Path(sys.argv[1]) / "inference", trains=False)
     check_saved(Path(sys.argv[1]) / "training", trains=True)
     check_layer(torch.compile(layer, backend="minifuser"), trains=True)
-    assert "minifuser.tracing.aten.aot" not in sys.modules
     print(mf.stats().graph_hits, mf.stats().compiles)

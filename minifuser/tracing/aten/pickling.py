@@ -23,6 +23,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
 from minifuser.runtime.executor import Executor
+from minifuser.tracing.aten import aot  # noqa: F401  (it imports all that defines an op of ours)
 from minifuser.tracing.aten.nodes import is_strided
 from minifuser.tracing.aten.planning import shared_executor
 

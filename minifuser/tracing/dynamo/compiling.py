@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from minifuser.options import Options
 from minifuser.tracing.aten.absent_gradients import Runner, passing_absent_gradients
+from minifuser.tracing.aten.aot import aot_options, take_donated_inputs, tracing_aten
 from minifuser.tracing.dynamo import passes, wrappers
+from minifuser.tracing.dynamo.guards import held_tensors
 from minifuser.tracing.dynamo.keys import graph_key
 from minifuser.tracing.dynamo.passes import BackwardPass, Planned
 from minifuser.tracing.dynamo.updates import repair_updates
@@ -39,7 +42,7 @@ def compile_module(
     repair_updates(module)
     if key is None:
         return trace(module, inputs, options, on_cpu, describe=False)[0]
-    if compiled := passes.load([key], partial(_resume, inputs)):
+    if compiled := passes.load([key], partial(_resume, module, inputs)):
         return compiled
     before = _guards()
     compiled, traced = trace(module, inputs, options, on_cpu, describe=True)
@@ -54,11 +57,6 @@ def compile_module(
 def trace(
     module: GraphModule, inputs: Sequence[Any], options: Options, on_cpu: bool, describe: bool
 ) -> tuple[Callable[..., Any], Traced | None]:
-    # A process that finds all its graphs never imports these.
-    from torch._dynamo.backends.common import aot_autograd
-
-    from minifuser.tracing.aten.aot import aot_options, take_donated_inputs, tracing_aten
-
     found: dict[str, Any] = {"backward": None}
 
     def compile_graph(kind: str, graph: GraphModule) -> Runner:
@@ -74,11 +72,11 @@ def trace(
     return compiled, Traced(descriptions[0], **found) if descriptions else None
 
 
-def _resume(inputs: Sequence[Any], traced: Traced) -> Callable[..., Any]:
+def _resume(module: GraphModule, inputs: Sequence[Any], traced: Traced) -> Callable[..., Any]:
     """Leaves Dynamo's context as tracing would have."""
-    compiled = traced.wrap(inputs)
+    compiled, held = traced.wrap(inputs), held_tensors(module)
     TracingContext.get().fw_metadata = traced.description.runtime_metadata
-    return compiled
+    return partial(compiled, *held) if held else compiled
 
 
 def _guards() -> set[Any]:

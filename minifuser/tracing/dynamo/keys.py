@@ -59,7 +59,13 @@ def graph_key(module: GraphModule, inputs: Sequence[Any], options: Options, on_c
     """For a graph of Dynamo's, inside its backend."""
     try:
         _check_context(module)
-        parts = [*_graph(module), *_inputs(module, inputs), *_sizes(), *_state(), repr((options, on_cpu))]
+        parts = [
+            *_graph(module, _held(module)),
+            *_inputs(module, inputs),
+            *_sizes(),
+            *_state(),
+            repr((options, on_cpu)),
+        ]
     except NoKey as reason:
         logging.getLogger("minifuser").debug("a graph is not stored: %s", reason)
         return None
@@ -111,7 +117,6 @@ def _check_context(module: GraphModule) -> None:
         "it is split for DDP": context.fakify_first_call or context.ddp_optimizer_ctx,
         "hooks on saved tensors are traced with it": hasattr(module, "saved_tensors_hooks_pack_0"),
         "it is inside a transform": torch._C._are_functorch_transforms_active(),
-        "it holds tensors": held_tensors(module),
         "minifuser's source has changed since it was imported": not _is_source_running(),
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
@@ -132,16 +137,24 @@ def _text(x: Any) -> str:
     raise NoKey(f"it depends on a {type(x).__name__}")
 
 
-def _graph(module: GraphModule) -> Iterator[str]:
+def _held(module: GraphModule) -> dict[int, int]:
+    """The position of each tensor that AOTAutograd takes from the module for an input, by its id."""
+    return {id(x): position for position, x in enumerate(held_tensors(module))}
+
+
+def _graph(module: GraphModule, held: dict[int, int]) -> Iterator[str]:
     if "_checkpoint_context_fn" in module.meta:
         raise NoKey("a checkpoint has a policy")
     for node in module.graph.nodes:
         annotations = [node.meta.get(key) for key in _ANNOTATIONS]
         yield f"{node.name} = {node.op} {_target(node)} {_text((node.args, node.kwargs, annotations))}"
         if node.op == "get_attr":
-            if not isinstance(body := getattr(module, node.target, None), GraphModule):
+            if isinstance(found := getattr(module, node.target, None), GraphModule):
+                yield from _graph(found, {})
+            elif id(found) in held:
+                yield f"{held[id(found)]} {_traced_layout(node)}"
+            else:
                 raise NoKey(f"it holds the constant {node.target}")
-            yield from _graph(body)
 
 
 def _target(node: Node) -> str:
@@ -187,18 +200,30 @@ def _inputs(module: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
         memory = x.untyped_storage()
         return (
             (type(x), x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()),
-            (x.requires_grad, x.is_leaf, x.is_inference(), tensors.setdefault(id(x), len(tensors))),
+            (
+                x.requires_grad,
+                x.is_leaf and x.grad_dtype,
+                x.is_inference(),
+                tensors.setdefault(id(x), len(tensors)),
+            ),
             (memories.setdefault(memory._cdata, len(memories)), memory.nbytes()),
             x._base is not None and (torch._C._autograd._get_creation_meta(x), describe(x._base)),
         )
 
+    yield from (repr(describe(x)) for x in held_tensors(module))
     for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(x, Tensor) and isinstance(fake := example(node), Tensor):
-            yield repr((describe(x), fake.shape, fake.stride(), fake.storage_offset()))
+        if isinstance(x, Tensor):
+            yield f"{describe(x)} {_traced_layout(node)}"
         elif isinstance(x, torch.SymInt) and x.node.hint is not None:
             yield repr((x.node.expr, x.node.hint))
         else:
             raise NoKey(f"an input is a {type(x).__name__}")
+
+
+def _traced_layout(node: Node) -> str:
+    if not isinstance(fake := example(node), Tensor) or fake.layout != torch.strided or fake.is_nested:
+        raise NoKey(f"{node.name} was not traced as a dense tensor")
+    return repr((fake.shape, fake.stride(), fake.storage_offset()))
 
 
 def _sizes() -> Iterator[str]:

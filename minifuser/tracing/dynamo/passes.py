@@ -85,9 +85,11 @@ class BackwardPass:
         return cls(whole, gradient_positions(whole), donated, on_cpu, options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "whole": self.whole if isinstance(self.whole, bytes) else pickling.dumps(self.whole)
-        }
+        if isinstance(self.whole, bytes):
+            return vars(self)
+        whole = pickling.dumps(self.whole)
+        pickling.loads(whole)  # a later process may find out only in a backward pass, too late to trace
+        return vars(self) | {"whole": whole}
 
     def runner(self) -> Runner:
         donating, sparing = (Variants(self.gradients, partial(self._runner, x)) for x in (True, False))

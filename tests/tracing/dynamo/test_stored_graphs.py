@@ -142,6 +142,17 @@ def test_loaded_functions_are_told_apart_by_compiled_autograd():
     assert [x.grad[0].item() for x in inputs] == [2, 3]
 
 
+def test_a_loaded_graph_reads_the_tensors_that_its_module_holds():
+    def check(seed):
+        scale = values(8, seed=seed)
+        torch._dynamo.mark_static_address(scale, guard=True)  # as Dynamo does for an optimizer's state
+        assert_close(lenient(lambda x: x * scale)(values(8)), values(8) * scale)
+
+    check(seed=1)
+    with warm(hits=1):
+        check(seed=2)
+
+
 def update(a, b):
     a.add_(1)
     return b * 2

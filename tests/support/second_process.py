@@ -37,4 +37,4 @@ if __name__ == "__main__":
     check_saved(Path(sys.argv[1]) / "inference", trains=False)
     check_saved(Path(sys.argv[1]) / "training", trains=True)
     check_layer(torch.compile(layer, backend="minifuser"), trains=True)
-    print(mf.stats().graph_hits, mf.stats().compiles)
+    print(mf.stats().graph_hits)

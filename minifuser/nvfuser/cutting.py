@@ -129,7 +129,7 @@ class _Cutter:
         if value.op not in _VIEWS:
             return is_leaf(value)
         base = self._base(value, self.wanted.__contains__)
-        return is_leaf(base) or base in self.wanted
+        return base.ndim > 0 and (is_leaf(base) or base in self.wanted)  # a 0-d tensor may be on the CPU
 
     def _levels(self) -> dict[Value, int]:
         levels: dict[Value, int] = {}

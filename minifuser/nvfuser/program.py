@@ -44,6 +44,9 @@ class Program:
         outputs = [homes.get(x.value, x.value) for x in fusion.outputs()]
         calls = cut(inputs, outputs, updates, compile)
         self._rules = InputRules(inputs, (), [n for n, x in enumerate(inputs) if x in updates])
+        # Fusions check their own inputs, but torch's ops and views would take any.
+        fused = {x for call in calls if isinstance(call, Fused) for x in call.arguments}
+        self._unchecked = [n for n in self._rules.tensors if inputs[n] not in fused]
         self._checked: dict[tuple[Any, ...], None] = {}
 
         values = [*inputs, ANCHOR, *(x for call in calls for x in call.results)]
@@ -62,28 +65,27 @@ class Program:
             self.run = only.function if is_direct else self.run
 
     def _run_steps(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        self._check(inputs)
-        slots: list[Any] = [*inputs, *self._blank]
-        if self._is_anchored:
-            slots[len(inputs)] = torch.empty((), dtype=ANCHOR.dtype, device=device_for(inputs))
-        for function, arguments, results, done in self._steps:
-            found = function([slots[n] for n in arguments])
-            for position, slot in enumerate(results):
-                slots[slot] = found[position]
-            del found
-            for slot in done:
-                slots[slot] = None
+        try:
+            key = (len(inputs), *[(inputs[n].dtype, inputs[n].shape) for n in self._unchecked])
+            if key not in self._checked or isinstance(inputs, torch.Tensor):
+                self._check(inputs)
+                remember(self._checked, key, None, MAX_SIGNATURES)
+            slots: list[Any] = [*inputs, *self._blank]
+            if self._is_anchored:
+                slots[len(inputs)] = torch.empty((), dtype=ANCHOR.dtype, device=device_for(inputs))
+            for function, arguments, results, done in self._steps:
+                found = function([slots[n] for n in arguments])
+                for position, slot in enumerate(results):
+                    slots[slot] = found[position]
+                del found
+                for slot in done:
+                    slots[slot] = None
+        except (RuntimeError, TypeError, AttributeError, IndexError):
+            self._check(inputs)  # it names a bad input by its place in the call, not in some step
+            raise
         return [slots[n] for n in self._outputs]
 
     def _check(self, inputs: Sequence[Any]) -> None:
-        """Fusions check their own inputs, but torch's ops and views would take any."""
-        if not isinstance(inputs, list | tuple):
-            self._rules.check(inputs)
-        key = tuple(
-            [(x.dtype, x.shape, x.device) if isinstance(x, torch.Tensor) else type(x) for x in inputs]
-        )
-        if key in self._checked:
-            return
         self._rules.check(inputs)
         for position in self._rules.tensors:
             declared, actual = self._rules.declared[position].shape, inputs[position].shape
@@ -92,4 +94,3 @@ class Program:
                     raise InputError(
                         f"input {position}: expected size {size} in dim {dim}, got {list(actual)}"
                     )
-        remember(self._checked, key, None, MAX_SIGNATURES)

@@ -73,6 +73,7 @@ def test_a_cpu_scalar_tensor_goes_with_any_device():
     half = torch.tensor(0.5)
     fd = define(lambda fd, x: fd.ops.mul(fd.ops.iota(3, dtype=DataType.Float), x), [half])
     assert "is_cpu=True" in repr(fd)
+    assert define(lambda fd, x: fd.ops.broadcast(x, [True]), [half]).execute([half])[0].device.type == DEVICE
     assert_close(fd.execute([half], device=DEVICE), torch.arange(3, device=DEVICE) / 2)
     with pytest.raises(mf.InputError, match="device: expected that of the inputs"):
         define(scaled, [X, 2.0]).execute([X, 2.0], device="meta")

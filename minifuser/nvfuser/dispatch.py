@@ -1,6 +1,7 @@
 """`fd.ops`: checks the arguments of a call, runs the op's row on the graph, and records it."""
 
 import inspect
+import numbers
 import typing
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ def _as_list_of_dims(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tup
     """A reduction also takes one `dim`, or a dtype in the place of its dims."""
     if len(args) == 2 and isinstance(args[1], DataType):
         return args[:1], {**kwargs, "dtype": args[1]}
-    if len(args) > 1 and isinstance(args[1], int):
+    if len(args) > 1 and isinstance(args[1], numbers.Integral):
         return (args[0], [args[1]], *args[2:]), kwargs
     if "dim" in kwargs and "dims" not in kwargs:
         kwargs["dims"] = [kwargs.pop("dim")]

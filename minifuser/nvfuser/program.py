@@ -11,12 +11,22 @@ from minifuser.devices.emulator import is_emulating
 from minifuser.errors import InputError
 from minifuser.ir.value import Value
 from minifuser.nvfuser.cutting import ANCHOR, Compile, Fused, cut
-from minifuser.nvfuser.record import Fusion
+from minifuser.nvfuser.leaves import marked
+from minifuser.nvfuser.record import Fusion, Val
 from minifuser.runtime.inputs import InputRules
 
 
 def _are_same(ours: Sequence[Value], theirs: Sequence[Value]) -> bool:
     return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+
+def _returned(output: Val, updates: dict[Val, Val]) -> Value:
+    """A written input and its new value are both that input's tensor. Any other output has the old values,
+    even that of an op that changes nothing."""
+    for x, new in updates.items():
+        if output is x or (output is new and new.value.dtype == x.value.dtype):
+            return x.value
+    return marked(output.value) if any(output.value is x.value for x in updates) else output.value
 
 
 def flattened(inputs: Sequence[Any]) -> Sequence[Any]:
@@ -40,8 +50,7 @@ class Program:
     def __init__(self, fusion: Fusion, compile: Compile) -> None:
         inputs = [x.value for x in fusion.inputs()]
         updates = {x.value: new.value for x, new in fusion.updates.items()}
-        homes = {new: x for x, new in updates.items() if new.dtype == x.dtype}
-        outputs = [homes.get(x.value, x.value) for x in fusion.outputs()]
+        outputs = [_returned(x, fusion.updates) for x in fusion.outputs()]
         calls = cut(inputs, outputs, updates, compile)
         self._rules = InputRules(inputs, (), [n for n, x in enumerate(inputs) if x in updates])
         # Fusions check their own inputs, but torch's ops and views would take any.

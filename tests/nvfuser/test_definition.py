@@ -87,10 +87,11 @@ def test_an_aliased_output_is_written_and_hidden():
         fd.add_output(doubled, alias_input=x)
         fd.add_output(fd.ops.permute(x, [1, 0]))
         fd.add_output(x)
+        fd.add_output(fd.ops.cast(x, DataType.Float))
     x = X.clone()
-    new, old, same = printed(fd).validate([x])
+    new, turned, same, old = printed(fd).validate([x])
     assert new is x and same is x
-    assert_close([x, old], (2 * X, X.T))
+    assert_close([x, turned, old], (2 * X, X.T, X))
 
 
 def test_views_of_inputs_take_no_kernel():

@@ -31,7 +31,7 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.backends import cuda, cudnn, mkldnn, opt_einsum
@@ -59,25 +59,18 @@ def graph_key(module: GraphModule, inputs: Sequence[Any], options: Options, on_c
     """For a graph of Dynamo's, inside its backend."""
     try:
         _check_context(module)
-        parts = [
-            *_graph(module, _held(module)),
-            *_inputs(module, inputs),
-            *_sizes(),
-            *_state(),
-            repr((options, on_cpu)),
-        ]
+        parts = [*_graph(module, _held(module)), *_inputs(module, inputs), *_sizes(), *_state()]
     except NoKey as reason:
         logging.getLogger("minifuser").debug("a graph is not stored: %s", reason)
         return None
-    return hashlib.sha256(
-        "\0".join([build_key(), describe_devices(gpus(module)), *parts]).encode()
-    ).hexdigest()
+    parts += [build_key(), describe_devices(gpus(module)), repr((options, on_cpu))]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
 @cache
 def build_key() -> str:
     """Our version and source, and the versions of what shapes a trace."""
-    versions = [each.version for each in metadata.distributions(name="minifuser")]
+    versions = sorted({each.version for each in metadata.distributions(name="minifuser")})
     versions += [sys.version, torch.__version__, torch.version.git_version]
     digest = hashlib.sha256(repr(versions).encode())
     for path in _sources():
@@ -170,13 +163,14 @@ def _target(node: Node) -> str:
     elif isinstance(target, OpOverload | OpOverloadPacket):
         is_known = str(target).partition(".")[0] in _NAMESPACES
     else:
-        if is_known := _is_torchs(target):
-            if target not in _SWITCHES:
-                check_node_safe(node)
-            return f"{target.__module__}.{target.__qualname__} {target.__name__}"
+        is_known = _is_torchs(target)
     if not is_known:
         raise NoKey(f"it calls {target}")
-    return str(target)
+    if isinstance(target, OperatorBase | OpOverloadPacket):
+        return str(target)
+    if target not in _SWITCHES:
+        check_node_safe(node)
+    return f"{target.__module__}.{target.__qualname__} {target.__name__}"
 
 
 def _is_torchs(function: Any) -> bool:
@@ -200,13 +194,8 @@ def _inputs(module: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
         memory = x.untyped_storage()
         return (
             (type(x), x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()),
-            (
-                x.requires_grad,
-                x.is_leaf and x.grad_dtype,
-                x.is_inference(),
-                tensors.setdefault(id(x), len(tensors)),
-            ),
-            (memories.setdefault(memory._cdata, len(memories)), memory.nbytes()),
+            (x.requires_grad, x.is_leaf and x.grad_dtype, x.is_inference(), memory.nbytes()),
+            (tensors.setdefault(id(x), len(tensors)), memories.setdefault(memory._cdata, len(memories))),
             x._base is not None and (torch._C._autograd._get_creation_meta(x), describe(x._base)),
         )
 
@@ -240,19 +229,18 @@ def _state() -> Iterator[str]:
     yield str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
     yield _text(
         [
+            [torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()],
+            [torch.autograd.forward_ad._current_level, torch._C._is_fwd_grad_enabled()],
             [
-                torch.is_inference_mode_enabled(),
-                torch.is_anomaly_enabled(),
+                torch._C._autograd._top_saved_tensors_default_hooks(True) is None,
                 torch._C._is_view_replay_enabled(),
             ],
-            [torch.autograd.forward_ad._current_level, torch._C._is_fwd_grad_enabled()],
-            [torch._C._autograd._top_saved_tensors_default_hooks(True) is None],
             [torch.get_default_device(), torch.cuda.is_initialized() and torch.cuda.current_device()],
             [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()],
             [cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()],
             [torch._C._get_sdp_priority_order(), torch.backends.mha.get_fastpath_enabled()],
             [cudnn.enabled, cudnn.deterministic, cudnn.benchmark, mkldnn.enabled],
-            [torch.cuda.is_initialized() and cudnn.version()],
+            [torch._C._has_cudnn and torch._C._cudnn.getRuntimeVersion()],
             [opt_einsum.enabled, opt_einsum.strategy],
             sorted((name, x) for name, x in os.environ.items() if name.startswith("TORCH_")),
             config.get_config_copy(),

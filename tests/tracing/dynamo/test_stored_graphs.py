@@ -88,6 +88,23 @@ def test_a_hit_gives_the_same_bits_and_counts():
         assert_close(run(), cold, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
+@pytest.mark.filterwarnings("error:minifuser runs a graph without")
+def test_a_loaded_graph_is_still_replayed_or_tuned(mode):
+    def run():
+        torch._dynamo.reset()
+        fused = torch.compile(lambda x, w: (x @ w).tanh(), backend="minifuser", mode=mode)
+        x, weight = values(4, 8, grad=True), values(8, 8, seed=1)
+        for _ in range(4):
+            assert_close(*(torch.autograd.grad(y.sum(), x) for y in (fused(x, weight), (x @ weight).tanh())))
+
+    run()
+    with warm(hits=2, plans=True):
+        run()
+        assert any(x.programs for x in planning._executors.values()) == ("autotune" in mode)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_loaded_backward_pass_has_all_its_variants(dynamic):
     def function(x, weight):

@@ -1,5 +1,6 @@
 """Process-wide counts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 
@@ -13,8 +14,9 @@ class Stats:
 
 
 counts = Stats()
+other_launches: list[Callable[[], int]] = []  # counted outside Python
 
 
 def stats() -> Stats:
     """A snapshot of the counts."""
-    return replace(counts)
+    return replace(counts, launches=counts.launches + sum(count() for count in other_launches))

@@ -15,6 +15,7 @@ class Options:
     cuda_graphs: bool = False  # traced graphs are captured and replayed
     autotune: bool = False  # schedules are picked by timing them
     batch_invariant: bool = False  # a row's bits depend on nothing but that row
+    cpp_node: bool = False  # small training steps go through an autograd node in C++, built on first use
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._functorch import config as tracing_config
 
+from minifuser import configure
 from minifuser.devices import nvrtc
 from minifuser.devices.emulator import Emulator
 
@@ -33,6 +34,8 @@ if "MINIFUSER_CACHE_DIR" not in os.environ:
 tracing_config.enable_autograd_cache = False
 
 torch.set_num_threads(1)
+# Such as "cpp_node" or "cuda_graphs,autotune": the same tests, with these options on.
+configure(**dict.fromkeys(filter(None, os.environ.get("MINIFUSER_TEST_OPTIONS", "").split(",")), True))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """The path of a fused call: a lookup, a guarded launch, and an `autograd.Function` if it has gradients."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +20,7 @@ from minifuser.options import Options, default
 from minifuser.runtime.executor import Executor
 from minifuser.runtime.inputs import PLAIN_TENSORS
 from minifuser.runtime.lean_autograd import lean_apply
+from minifuser.runtime.native import Described, describe, link_step
 from minifuser.runtime.shortcut import Shortcut, is_intercepted, refuse
 
 
@@ -35,9 +38,11 @@ class _Route:
         self.arrange = itemgetter(*[sum(self.wanted[:n]) if self.wanted[n] else -1 for n in range(3)], -1)
         self.forward: Shortcut = refuse
         self.backward: Shortcut = refuse
+        self.learn: Callable[[Sequence[Tensor]], None] | None = None  # from the inputs of a backward pass
 
 
 _routes: dict[Hashable, _Route] = {}
+_native_steps: dict[Hashable, tuple[Options, Callable[..., list[Tensor] | None]]] = {}
 
 
 def normalize(
@@ -65,6 +70,14 @@ def normalize(
     except (RuntimeError, TypeError):  # a nested tensor, or a setting that is no number
         return None
     options = default.options
+    native = options.cpp_node and type(eps) is float and not further
+    if (
+        native
+        and (step := _native_steps.get((key, eps)))
+        and step[0] is options
+        and (results := step[1](*inputs[:-1]))
+    ):
+        return results[0]
     if route is None or route.options is not options or (outputs := route.forward(inputs)) is None:
         if (
             not can_fuse(x, weight, bias)
@@ -77,6 +90,8 @@ def normalize(
         except (GraphError, InputError):
             return None
         remember(_routes, key, route, MAX_SIGNATURES)
+        if native and route.has_backward and (forward := describe(kernels.forward, inputs, inputs[:-1])):
+            route.learn = partial(_learn_step, key, route, eps, forward)
     output: Tensor = _apply(x, weight, bias, (route, eps, outputs)) if route.has_backward else outputs[0]
     return output
 
@@ -119,10 +134,32 @@ def _new_backward(route: _Route, eps: float, inputs: Sequence[Tensor]) -> list[T
     if not is_grad_enabled() and can_fuse(dy, x, weight):
         try:
             gradients, route.backward = _run(route.kernels.backward(route.wanted), inputs)
+            if learn := route.learn:
+                route.learn = None
+                learn(inputs)
             return gradients
         except InputError:  # as for a batch of gradients, which passes for a plain tensor
             pass
     return in_pytorch(_differentiable_backward, route, eps, dy, x, weight, statistics)
+
+
+def _learn_step(
+    key: Hashable, route: _Route, eps: float, forward: Described, inputs: Sequence[Tensor]
+) -> None:
+    """The C++ node repeats this step. It passes the gradient after the saved tensors."""
+    present = True, route.kernels.has_weight, route.bias_shape is not None
+
+    def otherwise(tensors: list[Any]) -> list[Any]:
+        if tensors[-1] is None:
+            return [None] * sum(present)
+        gradients = _new_backward(route, eps, [tensors[-1], *tensors[:-1]])
+        return [*compress(route.arrange([*gradients, None]), present)]
+
+    if backward := describe(route.kernels.backward(route.wanted), inputs, [*inputs[1:], inputs[0]]):
+        saved = [*range(1 + route.kernels.has_weight), *forward.outputs[1:]]
+        backward = backward._replace(outputs=[*compress(route.arrange([*backward.outputs, -1]), present)])
+        step = link_step(forward._replace(outputs=forward.outputs[:1]), saved, backward, otherwise)
+        remember(_native_steps, (key, eps), (route.options, step), MAX_SIGNATURES)
 
 
 def _differentiable_backward(

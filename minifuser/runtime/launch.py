@@ -57,6 +57,12 @@ class LoadedProgram:
         ]
         return self._close(layouts, launches)
 
+    def launches(self, bindings: Bindings) -> tuple[list[Any], list[tuple[Any, Geometry, bytes]]]:
+        """For another launcher: the layouts to allocate; and each kernel's functions, geometry and sizes."""
+        layouts, per_kernel = self.evaluate(*bindings)
+        pairs = zip(self._kernels, per_kernel, strict=False)
+        return layouts, [(x.functions, *_sized(x, sizes, divisors)) for x, (sizes, divisors, _) in pairs]
+
     def _single(self, loaded: _LoadedKernel, sizes: Any, divisors: Any, reaches: Any) -> tuple[Any, ...]:
         launcher, functions, entries = self._device.launcher, loaded.functions, loaded.kernel.entries
         geometry, packed = _sized(loaded, sizes, divisors)

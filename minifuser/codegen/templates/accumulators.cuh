@@ -185,6 +185,10 @@ template <class T> struct ExpSum {
   }
   template <int N> __forceinline__ void add(const T (&terms)[N]) {
     T top = terms[0], part = 0;
+    if constexpr (N == 1) {
+      const T finite = fmin(fmax(top, -LIMIT), LIMIT);
+      return merge({finite, finite == top ? 1 : top < 0 ? 0 : top});
+    }
     #pragma unroll
     for (int j = 1; j < N; ++j) top = maximum(top, terms[j]);  // as `Max` does, so that the two share it
     top = fmin(fmax(top, peak), LIMIT);
@@ -193,7 +197,8 @@ template <class T> struct ExpSum {
     total = fma(total, decay(peak - top), part), peak = top;
   }
   __forceinline__ void merge(ExpSum other) {
-    const T top = fmax(peak, other.peak);
-    total = total * decay(peak - top) + other.total * decay(other.peak - top), peak = top;
+    const T scale = decay(-fabs(peak - other.peak));
+    const bool is_higher = peak >= other.peak;
+    total = fma(is_higher ? other.total : total, scale, is_higher ? total : other.total), peak = fmax(peak, other.peak);
   }
 };

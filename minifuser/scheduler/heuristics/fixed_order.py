@@ -30,6 +30,7 @@ NARROW_ROW = 256  # up to here, a row that has no wide vectors goes through shar
 LANE_ELEMENTS, SCALAR_LANE_ELEMENTS = 40, 28  # that a thread takes before its team doubles
 MAX_LANE_ELEMENTS = 64
 STEP_ELEMENTS = 16
+LONG_ROW = 1 << 18  # one block takes too long over more
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +42,8 @@ def _in_fixed_order(problem: Problem, device: DeviceModel) -> Iterator[Schedule]
     traits, width = problem.traits, problem.width
     vector = min(VECTOR, traits.column_divisor)
     vector = 1 if vector == 2 and width < NARROW_ROW else vector
-    blocks = 1 if traits.scan_bytes else device.max_cluster
+    # With single elements, the work of a cluster's exchanges outweighs that of reading a row twice.
+    blocks = 1 if traits.scan_bytes or (vector == 1 and width <= LONG_ROW) else device.max_cluster
     each = LANE_ELEMENTS if vector > 2 else SCALAR_LANE_ELEMENTS
     lanes = min(ceil_power(-(-width // (each // 2 if traits.scan_bytes else each))), LARGE_BLOCK * blocks)
     base = Schedule().split(vector=vector)

@@ -69,7 +69,10 @@ def _guard_options(given: OptionsLike) -> None:
     then, resolved = default.options, resolve(given)
 
     def holds(_frame: Any) -> bool:
-        return default.options is then or resolve(given) == resolved
+        nonlocal then
+        if (now := default.options) is not then and resolve(given) == resolved:
+            then = now
+        return now is then
 
     def add(builder: Any, _guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(holds, [f"the options are {resolved}"], None)

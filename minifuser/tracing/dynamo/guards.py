@@ -2,8 +2,10 @@
 
 import math
 import operator
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
+from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
@@ -141,7 +143,7 @@ def _memory_conditions(module: GraphModule, traced: list[Any], first_apart: int 
 
         examples = list(map(example, sources))
         is_static = not has_free_symbols([x for x in examples if isinstance(x, Tensor)])
-        conditions.append(_by_addresses(are_apart, tensors) if is_static else are_apart)
+        conditions.append(_by_addresses(are_apart, tensors, written) if is_static else are_apart)
     return conditions
 
 
@@ -158,17 +160,26 @@ def _count_versions_alone(found: Sequence[Any], written: Set[int], tensors: Sequ
     return set(bases).isdisjoint(others)
 
 
-def _by_addresses(holds: _Condition, tensors: Sequence[int]) -> _Condition:
-    """An optimizer passes hundreds of tensors, mostly at the addresses of its last step."""
-    pick, passed = operator.itemgetter(*tensors), list[int]()
+def _by_addresses(holds: _Condition, tensors: Sequence[int], written: Set[int]) -> _Condition:
+    """An optimizer or a decoder passes hundreds of tensors, mostly at the addresses of its last step. If only
+    some that are read have moved, they need only keep off the written ones."""
+    pick, passed = operator.itemgetter(*tensors), (list[int](), list[int](), list[int]())
 
     def holds_again(found: Sequence[Any]) -> bool:
         nonlocal passed
-        addresses = [*map(Tensor.data_ptr, pick(found))]
-        if addresses != passed:
-            if not holds(found):
-                return False
-            passed = addresses
+        addresses, (last, starts, ends) = [*map(Tensor.data_ptr, pick(found))], passed
+        if addresses == last:
+            return True
+        moved = [*compress(zip(tensors, addresses, strict=True), map(operator.ne, addresses, last))]
+        if last and all(
+            n not in written and bisect_right(ends, at) == bisect_left(starts, at + byte_reach(found[n]))
+            for n, at in moved
+        ):
+            return True
+        if not holds(found):
+            return False
+        spans = [(found[n].data_ptr(), byte_reach(found[n])) for n in written]
+        passed = addresses, sorted(at for at, _ in spans), sorted(map(sum, spans))
         return True
 
     return holds_again

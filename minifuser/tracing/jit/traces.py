@@ -62,6 +62,8 @@ _SETTINGS = {
 _NEVER_TRACED = (
     "minifuser.runtime",
     "minifuser.tracing.jit.autograd",
+    "minifuser.tracing.jit.native",
+    "minifuser.tracing.jit.passes",
     "minifuser.tracing.aten.absent_gradients",
 )
 _DATA_DEPENDENT = (

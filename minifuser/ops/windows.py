@@ -152,6 +152,11 @@ def _tiles(windows: Sequence[Window]) -> bool:
     return all(each == Window(each.dim, each.size, each.size) for each in windows)
 
 
+def is_few_taps(windows: Sequence[Window]) -> bool:
+    """For an average's gradient, which takes one tap if the windows tile their input."""
+    return _tiles(windows) or math.prod(each.size for each in windows) <= MAX_TAPS
+
+
 def _divisor(windows: Sequence[Window], shape: Shape, with_padding: bool, override: int | None) -> Operand:
     def elements(window: Window) -> Operand:
         if not window.ceil_mode and (with_padding or not window.padding):
@@ -189,7 +194,7 @@ def window_sums(x: Value, windows: Sequence[Window]) -> Value:
 def avg_pool_backward(
     dy: Value, shape: Shape, windows: Sequence[Window], with_padding: bool, override: int | None
 ) -> Value:
-    if not _tiles(windows) and math.prod(each.size for each in windows) > MAX_TAPS:
+    if not is_few_taps(windows):
         raise GraphError(f"a window has more than {MAX_TAPS} elements")
     divisor = _divisor(windows, shape, with_padding, override)
     early, late = (divisor, 1) if isinstance(divisor, Value) else (1, divisor)

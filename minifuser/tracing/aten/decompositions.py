@@ -19,6 +19,7 @@ from minifuser.ir.dtypes import compute_dtype
 from minifuser.tracing.aten.fallbacks import is_fusable_tensor
 from minifuser.tracing.aten.library_calls import LIBRARY_CALLS
 from minifuser.tracing.aten.nodes import aten
+from minifuser.tracing.aten.unread_inputs import UNREAD_INPUTS
 
 DECOMPOSED = """
     _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm _log_softmax
@@ -38,7 +39,7 @@ DECOMPOSED = """
 @cache
 def decompositions(on_cpu: bool) -> dict[Any, Callable[..., Any]]:
     stock = get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()])
-    table = stock | LIBRARY_CALLS | {aten.native_group_norm.default: _group_norm}
+    table = stock | LIBRARY_CALLS | UNREAD_INPUTS | {aten.native_group_norm.default: _group_norm}
     return {op: _without_rounding(decompose, on_cpu) for op, decompose in table.items()}
 
 

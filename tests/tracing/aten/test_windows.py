@@ -120,6 +120,17 @@ def test_uneven_windows_of_symbolic_sizes(name):
     assert not growth.fallbacks
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.avg_pool2d(x, 2), UNEVEN["reflect"], UNEVEN["adaptive average"]],
+    ids=["average", "reflect", "adaptive"],
+)
+def test_an_input_is_not_stored_for_its_shape(function):
+    x, y = (values(2, 4, 6, 6, seed=seed, grad=True) for seed in (0, 1))
+    (forward,) = mf.explain(lambda x, y: function(x + y), x, y).graphs[0].groups
+    assert sum(each.bytes_written for each in forward.kernels().segments) == function(x).nbytes
+
+
 def test_a_sum_of_too_many_windows_is_left_to_pytorch():
     (fallback,) = mf.explain(lambda x: x.unfold(0, 65, 1) * 2, values(70, grad=True)).fallbacks
     assert (fallback.op, fallback.by_design) == ("aten.unfold_backward", True)

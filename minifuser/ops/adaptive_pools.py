@@ -10,10 +10,10 @@ from minifuser.errors import GraphError
 from minifuser.ir import sizes
 from minifuser.ir.primitives import SizeLike, as_size, convert, require
 from minifuser.ir.sizes import Shape, Size
-from minifuser.ir.value import Operand, Value
+from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import windows
 from minifuser.ops.checks import floating, widen
-from minifuser.ops.pointwise import div, isnan, reciprocal, where
+from minifuser.ops.pointwise import div, isnan, where
 from minifuser.ops.runs import Runs, Tap, counter
 
 _NO_PLACE = torch.iinfo(torch.int32).max
@@ -30,26 +30,43 @@ class _Parts(NamedTuple):
         return (self.start - self.runs.first <= n) & (self.end - self.runs.first > n)
 
 
+def _bounds(number: Value, length: Size, count: Size) -> tuple[Value, Value]:
+    """Where the window of each number starts and ends."""
+    fits = isinstance(largest := (length + 1) * count, int) and largest < _NO_PLACE
+    product = (number if fits else number.to(torch.int64)) * length
+    start, end = (div(x, count, rounding_mode="trunc") for x in (product, product + (length + count - 1)))
+    return start.to(torch.int32), end.to(torch.int32)
+
+
 def _parts(dim: int, length: Size, count: Size) -> _Parts:
-    taps = length // count + sizes.call("min", 2, length % count)
-    products = counter(count, dim).to(torch.int64) * length
     if isinstance(length, int) and isinstance(count, int):
-        taps = -((math.gcd(length, count) - length) // count) + 1
-        if (length + 1) * count < _NO_PLACE:
-            products = counter(count, dim) * length
-    start, end = (
-        div(x, count, rounding_mode="trunc").to(torch.int32)
-        for x in (products, products + (length + count - 1))
-    )
+        taps: Size = -((math.gcd(length, count) - length) // count) + 1
+    else:
+        taps = length // count + sizes.call("min", 2, length % count)
+    start, end = _bounds(counter(count, dim), length, count)
     return _Parts(Runs.covering(dim, start, taps, length), start, end)
 
 
-def _sums(x: Value, parts: _Parts) -> Value:
-    return parts.runs.reduce("sum", lambda tap, n: where(parts.holds(n), tap(x), 0), x.ndim)
+def _means(x: Value, dim: int, count: Size) -> Value:
+    parts = _parts(dim, x.shape[dim], count)
+    total = parts.runs.reduce("sum", lambda tap, n: where(parts.holds(n), tap(x), 0), x.ndim)
+    return total * _share(parts.start, parts.end, x.shape[dim], count, x.dtype)
 
 
-def _shares(parts: _Parts, dtype: torch.dtype) -> Value:
-    return (parts.end - parts.start).to(dtype)
+def _shared_out(dy: Value, dim: int, length: Size) -> Value:
+    parts = _parts(dim, count := dy.shape[dim], length)
+
+    def term(tap: Tap, n: Operand) -> Value:
+        share = _share(*_bounds(parts.runs.first + n, length, count), length, count, dy.dtype)
+        return where(parts.holds(n), tap(dy) * share, 0)
+
+    return parts.runs.reduce("sum", term, dy.ndim)
+
+
+def _share(start: Value, end: Value, length: Size, count: Size, dtype: torch.dtype) -> Value:
+    """Of one element of a window. There are two lengths at most, so no element need divide."""
+    least = as_value(-(-length // count))
+    return where(end - start > least, (1 / (least + 1)).to(dtype), (1 / least).to(dtype))
 
 
 def _even_windows(shape: Shape, counts: Shape) -> list[windows.Window] | None:
@@ -77,8 +94,7 @@ def adaptive_avg_pool(op: str, x: Value, counts: Shape) -> Value:
         return windows.avg_pool(op, x, even, True, None)
     mean = widen(x)
     for dim, count in enumerate(counts, -len(counts)):
-        parts = _parts(dim, x.shape[dim], count)
-        mean = _sums(mean, parts) / _shares(parts, mean.dtype)
+        mean = _means(mean, dim, count)
     return convert(mean, x.dtype)
 
 
@@ -88,9 +104,7 @@ def adaptive_avg_pool_backward(dy: Value, lengths: Shape) -> Value:
         return windows.avg_pool_backward(dy, lengths, even, True, None)
     total = widen(dy)
     for dim, length in enumerate(lengths, -len(lengths)):
-        total = total * reciprocal(_shares(_parts(dim, length, dy.shape[dim]), total.dtype))
-    for dim, length in enumerate(lengths, -len(lengths)):
-        total = _sums(total, _parts(dim, dy.shape[dim], length))
+        total = _shared_out(total, dim, length)
     return convert(total, dy.dtype)
 
 

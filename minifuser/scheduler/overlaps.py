@@ -10,6 +10,7 @@ from minifuser.specialize.simplify import VIEWS
 
 MAX_REPEATED_OPS = 48  # for each element: they take about as long as storing it and loading it again
 MAX_REPEATED_WINDOWS = 5  # the same, for a value that has taps of its own
+MAX_REPEATED_TAP_OPS = 128  # the same, for one whose taps are along other dims than those that gather it
 MAX_GATHERED_LOADS = 36  # for each element; the taps along several dims multiply
 COSTLY_OPS = 6  # that an exponential or a division counts as
 MIN_OVERLAP = 1.5  # the times that slices must cover a value
@@ -50,10 +51,14 @@ def overlapped_values(graph: ConcreteGraph) -> list[Node]:
         last_tap[node] = (position, taps[node]) if node in taps else max(below, default=(0, 0))
 
     stored, demands, crowded = [], defaultdict[Node, _Demand](_Demand), _crowded(nodes, gathers)
+    gathered = set(gathers.values())
     for node in reversed(nodes):
         demand = demands[node]
         if node.op in ("elementwise", "cast"):
-            stored += [node] * (node in crowded or _is_too_often(node, demand, last_tap[node][1]))
+            is_enlarged = node in gathered and (demand.times - 1) * _ops(node) > MAX_REPEATED_TAP_OPS
+            stored += [node] * (
+                node in crowded or is_enlarged or _is_too_often(node, demand, last_tap[node][1])
+            )
         if node.op in ROOTS or node in stored[-1:]:
             demand = _Demand(0, 1)
         if node in shares:

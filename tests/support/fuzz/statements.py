@@ -48,6 +48,7 @@ DISCONTINUOUS = [
     "{v} = {a}.max(0).values",
     "{v} = {a}.masked_fill({b} > 0.3, 0.7)",
     "{v} = {a}.clamp(-0.6, 0.7)",
+    "{v} = F.adaptive_max_pool1d(torch.cat([{a}, {b}[:, :3]], 1), {a}.shape[-1])",
     "{v} = {a}.sort(dim=-1, stable=True).values",
     "{v}, {v2} = {a}.chunk(2, -1)\n{v3} = {v}.sort(dim=0, stable=True).values + {v2}.sin()",
 ]
@@ -109,6 +110,14 @@ LIBRARY = [
     "{v} = F.conv2d({a}[None, None], w[None, None, :3, :3], padding=1)[0, 0]",
     "{v} = F.interpolate({a}[None, None], scale_factor=2.0, mode='bilinear')[0, 0, ::2, 1::2]",
     "{v} = F.interpolate({a}[None], scale_factor=2.0)[0]",
+    "{v} = F.interpolate({a}[None], scale_factor=1.5, mode='nearest')[0, :, : {a}.shape[-1]]",
+    "{v} = F.interpolate({a}[None, None, 1:, 2:], {a}.shape, mode='bilinear', align_corners=True)[0, 0]",
+    "{v} = F.pad({a}[None], (2, -2, -1, 1), 'reflect')[0]",
+    "{v} = F.pad({a}[:, 3:], (1, 2), 'replicate')",
+    "{v} = F.pad({a}[None, 1:, 2:], (1, 1, 0, 1), 'circular')[0]",
+    "{v} = F.adaptive_avg_pool2d(torch.cat([{a}, {b}[:3]])[None, :, 1:], {a}.shape)[0]",
+    "{v} = F.fold(F.unfold({a}[None], 2, padding=1).tanh(), {a}.shape, 2, padding=1)[0] / 4",
+    "{v} = F.pad({a}, (1, 1)).unfold(-1, 3, 1).sin().mean(-1)",
 ]
 # A view of a repeated expression outlives the last use of the first.
 REPEATS = [

@@ -14,7 +14,7 @@ from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import windows
 from minifuser.ops.checks import floating, widen
 from minifuser.ops.pointwise import div, isnan, where
-from minifuser.ops.runs import Runs, Tap, counter
+from minifuser.ops.runs import Runs, Tap, counter, either, exceeds
 
 _NO_PLACE = torch.iinfo(torch.int32).max
 
@@ -32,10 +32,15 @@ class _Parts(NamedTuple):
 
 def _bounds(number: Value, length: Size, count: Size) -> tuple[Value, Value]:
     """Where the window of each number starts and ends."""
-    fits = isinstance(largest := (length + 1) * count, int) and largest < _NO_PLACE
-    product = (number if fits else number.to(torch.int64)) * length
-    start, end = (div(x, count, rounding_mode="trunc") for x in (product, product + (length + count - 1)))
-    return start.to(torch.int32), end.to(torch.int32)
+    overflows = exceeds((length + 1) * count, _NO_PLACE)
+
+    def bound(extra: Size) -> Value:
+        wide, narrow = (
+            div(n * length + extra, count, rounding_mode="trunc") for n in (number.to(torch.int64), number)
+        )
+        return either(overflows, wide.to(torch.int32), narrow)
+
+    return bound(0), bound(length + count - 1)
 
 
 def _parts(dim: int, length: Size, count: Size) -> _Parts:

@@ -53,6 +53,7 @@ OPS = {
     "resize nearest 2": resized("nearest", 2),
     "resize nearest 1.5": resized("nearest", 1.5),
     "resize bilinear 2": resized("bilinear", 2),
+    "resize bilinear 4": resized("bilinear", 4),
     "resize bilinear 0.75": resized("bilinear", 0.75),
     "resize bilinear 2 corners": resized("bilinear", 2, align_corners=True),
     "resize bilinear 8 corners": resized("bilinear", 8, (32, 32, 32), align_corners=True),

@@ -8,13 +8,14 @@ from typing import TypeAlias
 import torch
 
 from minifuser.ir import primitives, sizes
-from minifuser.ir.primitives import take_slice, with_size
+from minifuser.ir.primitives import require, take_slice, with_size
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops.creation import positions
 from minifuser.ops.pointwise import add, clamp, maximum, minimum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
 
+MAX_LENGTH = 1 << 30  # places are counted in int32, and a reflection doubles one
 MAX_WRITTEN_OUT = 24  # taps; a longer run is a reduction
 
 _PAIRWISE: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "amax": maximum, "amin": minimum}
@@ -44,6 +45,8 @@ def _within(index: Value, length: Size) -> Value:
 
 
 def _gathered(x: Value, dim: int, index: Value) -> Value:
+    longest = sizes.call("max", x.shape[dim], index.shape[dim])
+    x = require(x, longest, "<=", MAX_LENGTH, f"the size of dim {dim}, to pad, pool or resize along it")
     shape = with_size(x.shape, x.ndim + dim, index.shape[dim])
     return primitives.gather(x, primitives.expand(index, shape), x.ndim + dim)
 

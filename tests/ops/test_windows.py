@@ -205,6 +205,7 @@ def test_sizes_that_do_not_fit(function, message):
         (lambda x: mf.interpolate(x, 4, align_corners=True), "align_corners: expected None"),
         (lambda x: mf.adaptive_avg_pool2d(x, [2]), "expected 2 sizes"),
         (lambda x: mf.adaptive_max_pool1d(x, 0), "output_size: expected > 0"),
+        (lambda x: mf.pad(mf.iota(2**31), (1, 1), "replicate"), "expected <= 1073741824"),
         (lambda x: mf.fold(x, 20, 9), "at most 64 windows over an element, got 81"),
     ],
 )

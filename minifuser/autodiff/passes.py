@@ -4,12 +4,13 @@ The forward pass saves the inputs that the backward pass reads, and its statisti
 and scans, or the last values of their size that follow from them. All else is computed again.
 """
 
+from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from minifuser.autodiff.cases import deciding_sizes
+from minifuser.autodiff.cases import deciding_sizes, flag_of
 from minifuser.autodiff.rebuilding import rebuilt, tensor_like
 from minifuser.autodiff.reverse import dependents, gradients
 from minifuser.errors import InputError
@@ -147,15 +148,32 @@ def _statistics(values: Sequence[Value]) -> set[Value]:
     return set(origins)
 
 
+def _follows(statistic: Value) -> bool:
+    """From its operands. Not where a size picks one of two, or the forward pass would compute both."""
+    is_choice = flag_of(statistic) is not None and all(x.ndim for x in statistic.operands[1:])
+    return statistic.op in _KEEPING_SIZE and not is_choice
+
+
 def _worth_saving(results: Sequence[Value], statistics: set[Value]) -> list[Value]:
-    """The statistics that `results` read, but for those that follow from the others."""
+    """The statistics that `results` read. Where several follow from one total, that takes their place."""
     read = statistics.intersection(topological(results, statistics.__contains__))
-    known: set[Value] = set()
-    saved = []
-    for value in topological(results):
-        if value in statistics:
-            follows = value.op in _KEEPING_SIZE and all(x in known for x in value.operands if x in statistics)
-            if follows or value in read:
-                known.add(value)
-                saved += [] if follows else [value]
-    return saved
+    in_order = [value for value in topological(results) if value in statistics]
+    totals: dict[Value, frozenset[Value]] = {}
+    for value in in_order:
+        inherited = (totals[x] for x in value.operands if x in statistics)
+        totals[value] = frozenset().union(*inherited) if _follows(value) else frozenset([value])
+    shared = Counter(totals[value] for value in _independent(in_order, read))
+    return _independent(in_order, read.union(*(x for x, users in shared.items() if users > len(x))))
+
+
+def _independent(statistics: Sequence[Value], wanted: Container[Value]) -> list[Value]:
+    """Those that are `wanted`, but for those that follow from the others."""
+    unknown: set[Value] = set()
+    found = []
+    for value in statistics:
+        if not _follows(value) or not unknown.isdisjoint(value.operands):
+            if value in wanted:
+                found.append(value)
+            else:
+                unknown.add(value)
+    return found

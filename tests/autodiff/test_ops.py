@@ -159,7 +159,6 @@ CASES = {
 FIRST_ORDER = {
     "pow at 0": (lambda m, x, y: x**y, given(0, 0, 0, 0, 2), given(0, 1, 2, 0.5, 0)),
     "copysign at 0": (lambda m, x: m.copysign(x, -x), TIES),
-    "atan2 at the origin": (lambda m, x, y: m.atan2(x, y), given(0), given(0)),
     "std of equal values": (lambda m, x: m.std(x, 1), TIES),
     "norms of zeros": (lambda m, x: [m.vector_norm(x, p, 1) for p in (1, 2, 3, 0.5, -1, INF)], TIES),
     "an empty batch": (lambda m, x, w: m.batch_norm(x, w, w, None, None, True)[0], leaf(0, 6), ROW),
@@ -190,13 +189,18 @@ def test_a_third_derivative():
     def formula(m, x):
         return m.softmax(m.tanh(x) * m.std(x, 1, keepdim=True), 1) * m.prod(x, 0)
 
-    check(lambda x: formula(mf, x), lambda x: formula(torch, x), [X], orders=3)
+    check_derivatives(evaluated(build(lambda x: formula(mf, x), [X])), lambda x: formula(torch, x), [X], 3)
 
 
 def test_a_gradient_of_zero_does_not_stop_the_second_derivative_of_logcumsumexp():
     function = evaluated(build(lambda x: mf.logcumsumexp(x, 0), [ROW]))
     upstream = (randn(6, dtype=torch.float64) * torch.tensor([1, 0, 1, 0, 0, 1])).requires_grad_()
     assert torch.autograd.gradgradcheck(function, [ROW], [upstream], fast_mode=True)
+
+
+def test_atan2_is_flat_at_the_origin():
+    inputs = [given(0), given(0)]
+    assert torch.autograd.grad(evaluated(build(mf.atan2, inputs))(*inputs), inputs) == (0, 0)
 
 
 def test_a_missing_derivative_is_an_error_only_where_it_is_needed():

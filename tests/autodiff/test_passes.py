@@ -95,6 +95,11 @@ def test_the_gradient_of_cross_entropy_is_one_pass_with_no_totals():
     assert (launches, totals) == (1, 0) and moved < 2.02 * X.nbytes
 
 
+def test_one_statistic_is_saved_for_each_total():
+    executor = executor_for(lambda x: x / mf.clamp(mf.std(x, -1, keepdim=True), 1e-12), [X])
+    assert [x.shape for x in executor.backward([X]).inputs] == [X.shape] * 2 + [STATISTIC.shape] * 2
+
+
 def test_a_backward_pass_prints_as_python_that_rebuilds_it():
     inputs = [X, 0.5, 3]
     backward = executor_for(lambda x, p, n: mf.dropout(x[:n] * p).output, inputs).backward(inputs)

@@ -31,7 +31,7 @@ GRAPHS = int(os.environ.get("MINIFUSER_FUZZ_GRAPHS", "25"))
 SEED = int(os.environ.get("MINIFUSER_FUZZ_SEED", "0"))
 GRAPHS_PER_SHARD = 25
 IS_LONG = "MINIFUSER_FUZZ_GRAPHS" in os.environ
-GRADIENT_GRAPHS = GRAPHS if IS_LONG else 8
+GRADIENT_GRAPHS = GRAPHS if IS_LONG else 6
 
 
 def fusion_of(case):

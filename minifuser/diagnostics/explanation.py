@@ -82,6 +82,12 @@ class Explanation:
         return "\n".join([title, *(f"segment {n}: {each}" for n, each in enumerate(self.segments))])
 
 
+def bytes_moved(program: Program, bindings: Bindings) -> int:
+    """As in its explanation, but with no kernel compiled."""
+    counts = [each.bytes_read + each.bytes_written for each in program.segments]
+    return int(sum(program.graph.facts.compile_sizes(counts)(*bindings)))
+
+
 def explain_program(program: Program, bindings: Bindings) -> Explanation:
     schedules = program.schedules(bindings)
     reports = []

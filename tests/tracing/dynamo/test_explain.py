@@ -1,4 +1,4 @@
-"""`mf.explain` runs the function, and leaves no trace of it."""
+"""What `mf.explain` reports, and that it runs the function and leaves no trace of it."""
 
 import collections
 import copy
@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import minifuser as mf
 from tests.support import DEVICE
+from tests.support.tracing import counted, lenient
 
 CALLS = 0
 TOTAL = torch.zeros(4, device=DEVICE)
@@ -187,3 +188,88 @@ def test_a_lazy_module_stays_lazy():
     assert mf.explain(model, torch.randn(8, 4, device=DEVICE)).groups
     assert model.has_uninitialized_params()
     assert model(torch.randn(8, 6, device=DEVICE)).shape == (8, 6)
+
+
+def texts(step):
+    return [line.text for line in step.lines]
+
+
+def gated(x, linear):
+    y = linear(x)
+    return y.sigmoid() * x
+
+
+def test_each_step_has_its_costs_and_lines():
+    x, linear = torch.ones(32, 8, device=DEVICE), nn.Linear(8, 8, bias=False, device=DEVICE)
+    report = mf.explain(gated, x, linear)
+    (forward, backward), product = report.groups, report.fallbacks[0]
+    assert (forward.launches, forward.bytes_moved) == (1, 3 * x.nbytes)
+    assert (backward.launches, backward.bytes_moved) == (1, backward.kernels().bytes_moved)
+    assert product.bytes_moved == 2 * x.nbytes + linear.weight.nbytes
+    assert texts(forward) == texts(backward) == ["return y.sigmoid() * x"]
+    assert list(map(texts, report.fallbacks)) == [["y = linear(x)"]] * 2
+    line = f"test_explain.py:{gated.__code__.co_firstlineno + 2}  return y.sigmoid() * x"
+    assert f"launches 1, bytes moved 3,072\n           {line}" in str(report)
+    assert not report.breaks
+
+
+def test_a_batch_counts_the_launches_that_it_shares():
+    def doubled(tensors):
+        return [2 * x for x in tensors]
+
+    tensors = [torch.ones(8, device=DEVICE) for _ in range(8)]
+    with counted() as growth:
+        lenient(doubled)(tensors)
+    assert sum(group.launches for group in mf.explain(doubled, tensors).groups) == growth.launches == 1
+
+
+def test_costs_that_depend_on_data_are_unknown():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        report = mf.explain(lambda x: x.nonzero() * 2, ones())
+    assert [step.bytes_moved for step in (*report.groups, *report.fallbacks)] == [None, None]
+    assert str(report).endswith("more that depends on data")
+
+
+def test_each_graph_break_has_its_reason_and_line():
+    def callee(x):
+        return x * 2 if x.sum() > 0 else x
+
+    def function(x):
+        x = callee(x)
+        for _ in range(2):
+            print(end="")
+        return x
+
+    for _ in range(2):  # the second time, Dynamo has given up on the loop
+        branch, loop = mf.explain(function, ones()).breaks
+        assert "Data-dependent" in branch.reason
+        assert "`print`" in loop.reason
+        assert (branch.line.text, loop.line.text) == ("return x * 2 if x.sum() > 0 else x", 'print(end="")')
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(16, 8), nn.BatchNorm1d(4)
+
+    def forward(self, ids):
+        x = self.embedding(ids) * torch.tensor([2.0], device=ids.device) + torch.arange(8, device=ids.device)
+        torch._dynamo.graph_break()
+        x = self.norm(x.relu_())[None]
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_meta_tensors_give_the_report_of_real_ones():
+    def reports(device):
+        with torch.device(device):
+            model, ids = Attending(), torch.zeros(2, 4, dtype=torch.int64)
+        model.norm.weight.grad = torch.ones_like(model.norm.weight)
+        return str(mf.explain(model, ids)), str(mf.explain(torch.optim.SGD(model.parameters()).step))
+
+    assert reports("meta") == reports("cpu")
+
+
+def test_meta_tensors_take_no_memory():
+    x = torch.empty(1 << 24, 1 << 16, device="meta")
+    (group,) = mf.explain(torch.neg, x).groups
+    assert group.bytes_moved == 2 * x.nbytes

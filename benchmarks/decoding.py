@@ -69,7 +69,7 @@ def main():
     print(torch.cuda.get_device_name())
     for name, generate in generators.items():
         print(
-            f"{name}: {statistics.median(times[name][1:]) * 1e3:.3f} ms a token; first call {first[name]:.1f} s"
+            f"{name}: {statistics.median(times[name][1:]) * 1e3:.3f} ms a token; at first {first[name]:.1f} s"
         )
         if options.profile:
             profile = Profile(lambda generate=generate: generate(LONG))

@@ -7,6 +7,8 @@ from minifuser.ir.graph import Node
 from minifuser.lowering import lower as lowering
 from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
 from minifuser.lowering.body import Body
+from minifuser.lowering.ends import PADDED_VECTOR, pad_end
+from minifuser.lowering.limits import row_limit
 from minifuser.lowering.refusal import Refusal
 from minifuser.lowering.verifier import verify_body
 from minifuser.scheduler.device import DeviceModel
@@ -20,25 +22,36 @@ from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import Buffer
 
 REGROUPINGS = (scatter_outputs,)
+WIDE_ROW = MEDIUM_BLOCK * LANE_ELEMENTS
 
 
 def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping[Node, Buffer]) -> Body:
     """A sum over all the rows may still ride along, since it belongs to no row."""
     body = lowering.lower(graph, targets, sources)
-    is_wide = bool(body.trailing) and graph.facts.less(MEDIUM_BLOCK * LANE_ELEMENTS, body.extents[-1])
-    if body.folded or body.groups or is_wide:
+    if body.folded or body.groups or (body.trailing and graph.facts.less(WIDE_ROW, body.extents[-1])):
         raise Refusal("in this kernel, the order of its sums would depend on the batch")
+    if _is_wide_and_odd(body, graph.facts) and not all(map(body.per_row, body.stores)):
+        raise Refusal("its stores would move an element at a time, since no address may shift its vectors")
     return body
+
+
+def _is_wide_and_odd(body: Body, facts: Facts) -> bool:
+    if not body.totals or body.scans or len(body.columns) > 1 or any(x.combiner.indexed for x in body.totals):
+        return False
+    width = body.extents[-1]
+    return not row_limit(body) and facts.less(WIDE_ROW, width) and not facts.divides(VECTOR, width)
 
 
 def arrange(body: Body, facts: Facts) -> Arrangement | None:
     """None for pointwise work, which has no order."""
     if not body.having("reduce", "scan"):
         return None
+    is_padded = _is_wide_and_odd(body, facts)
     body = merge_axes(body, facts)
     body = body.with_axes((), order_axes(body, facts).rows, body.columns)
+    body = pad_end(body, facts) if is_padded else body
     verify_body(body)
-    return measure_accesses(body, facts, VECTOR)
+    return measure_accesses(body, facts, PADDED_VECTOR if is_padded else VECTOR)
 
 
 def has_order(problem: Problem) -> bool:

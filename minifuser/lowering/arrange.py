@@ -73,11 +73,11 @@ def measure_accesses(body: Body, facts: Facts, vector: int = 1) -> Arrangement:
     if body.bundle > MAX_TEAMS:  # only vectors of rows get it into one block
         row_divisor = math.gcd(body.bundle, MAX_ROW_VECTOR)
     column_divisor = facts.alignment([columns[-1].extent], widest) if column_votes else 1
-    column_divisor = max(column_divisor, facts.alignment([x.extent for x in columns[-1:]] or [1], vector))
     if body.padding:  # a longer vector could have a run that lies wholly outside the tensor
         column_divisor = min(
             VECTOR_BYTES // x.itemsize for x in body.having(*ACCESSES) if columns[-1] in x.axes
         )
+    column_divisor = max(column_divisor, facts.alignment([x.extent for x in columns[-1:]] or [1], vector))
     lead = _phase_lead(body, facts) if column_votes >= row_votes else None
     accesses = {
         access.place: Access(

@@ -84,8 +84,12 @@ class Recording:
         self._expanded = [n for n, at in enumerate(copied) if 0 in arguments[at].stride()]
         self._inputs = _Copies([_unexpanded(inputs[position]) for position in copied])
         launches, fallbacks = counts.launches, counts.fallbacks
-        with own_workspaces():
-            self._graph, results = capture(lambda: run(list(inputs)), device, pool.handle)
+        try:
+            with own_workspaces():
+                self._graph, results = capture(lambda: run(list(inputs)), device, pool.handle)
+        except CaptureFailed:
+            pool.handle = torch.cuda.graph_pool_handle()  # torch may take the old one to be still capturing
+            raise
         self._launches, self._fallbacks = counts.launches - launches, counts.fallbacks - fallbacks
         counts.launches, counts.fallbacks = launches, fallbacks
         pool.graph = self._graph

@@ -28,6 +28,7 @@ class Traits:
     span_loads: tuple[Access, ...]  # those whose rows lie end to end from an aligned address
     span_stores: tuple[Access, ...]
     bundle: int  # see `Body`
+    padded: bool
     exchanges: int  # totals that wait for one another
     online_exchanges: int  # the same, with online statistics
     summing_laps: tuple[int, int]  # those whose totals run over the columns: without and with them
@@ -132,6 +133,7 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         span_loads=spanned(stageable),
         span_stores=spanned(body.stores),
         bundle=body.bundle,
+        padded=bool(body.padding),
         exchanges=max(body.depths.values()),
         online_exchanges=max(online.depths.values()),
         summing_laps=(summing(body, plain_laps), summing(online, online_laps)),

@@ -36,10 +36,10 @@ def statistics(ops, x, weight):
     return ops.sum(scaled, 1), ops.var(x, 1), ops.softmax(scaled, 1)
 
 
-WIDTHS = [(1023, torch.float32), (67, torch.bfloat16)]
+WIDTHS = [(1023, torch.float32), (67, torch.bfloat16), (10243, torch.bfloat16)]
 WIDTHS += [
     pytest.param(width, dtype, marks=pytest.mark.gpu)
-    for width in (8, 130, 768, 4096, 12288, 50257, 131072, 300000)
+    for width in (8, 130, 768, 4096, 12288, 50257, 131072, 300000, 300001)
     for dtype in (torch.float32, torch.bfloat16)
 ]
 
@@ -72,7 +72,7 @@ def test_what_fixes_the_order_follows_from_the_width(model):
             executor = mf.FusionExecutorCache(fusion, options=INVARIANT, device_model=model)._executor
             program, bindings = executor.program_for(executor.signature(inputs))
             pairs = zip(program.problems(bindings), program.schedules(bindings), strict=True)
-            s = next(s for problem, s in pairs if problem.width == width and problem.traits.exchanges)
+            s = next(s for problem, s in pairs if 0 <= problem.width - width < 8 and problem.traits.exchanges)
             orders.add((s.vector, s.lanes * s.cluster, s.online))
         assert len(orders) == 1, (width, orders)
 

@@ -8,6 +8,7 @@ in steps, by its items too. All else may suit the layout and the number of rows.
 from collections.abc import Iterator
 from functools import lru_cache
 
+from minifuser.lowering.ends import PADDED_VECTOR
 from minifuser.scheduler.device import WARP, DeviceModel
 from minifuser.scheduler.heuristics.sizing import (
     HELD_BYTES,
@@ -42,8 +43,11 @@ def _in_fixed_order(problem: Problem, device: DeviceModel) -> Iterator[Schedule]
     traits, width = problem.traits, problem.width
     vector = min(VECTOR, traits.column_divisor)
     vector = 1 if vector == 2 and width < NARROW_ROW else vector
-    # With single elements, the work of a cluster's exchanges outweighs that of reading a row twice.
-    blocks = 1 if traits.scan_bytes or (vector == 1 and width <= LONG_ROW) else device.max_cluster
+    blocks = 1 if traits.scan_bytes else device.max_cluster
+    if traits.padded:
+        steps = Schedule(hold=Reread(), online=traits.online_saves).split(vector=PADDED_VECTOR, items=2)
+        yield steps.split(lanes=MEDIUM_BLOCK, blocks=cluster_of(blocks if width > LONG_ROW else 1))
+        return
     each = LANE_ELEMENTS if vector > 2 else SCALAR_LANE_ELEMENTS
     lanes = min(ceil_power(-(-width // (each // 2 if traits.scan_bytes else each))), LARGE_BLOCK * blocks)
     base = Schedule().split(vector=vector)

@@ -43,7 +43,8 @@ def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | R
 def _kind(region: Region) -> Hashable:
     """None if it cannot be in a batch."""
     operands = [x for node in region.operands for x in results(node)]
-    if not any(x.ndim and x.device == region.device for x in operands):
+    updates = any(map(writes, region.nodes))  # such as each batch norm's count
+    if not any((x.ndim or updates) and x.device == region.device for x in operands):
         return None
     if not all(writes(x) or is_pointwise(x) or is_total(x) for x in region.nodes):
         return None

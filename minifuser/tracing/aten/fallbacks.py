@@ -32,6 +32,7 @@ _BY_DESIGN = {
     r"|\.embedding_dense_backward",
     "foreach ops": r"\._foreach_|\._fused_(adam|sgd|adagrad)",
     "branches, loops and nested regions": r"^(cond|while_loop\w*|invoke_subgraph)$",
+    "chunked losses": r"\.token_chunks$",
     "collectives": r"c10d|_dtensor",
     "random ops that a checkpoint replays": r"rng_state$",
 }

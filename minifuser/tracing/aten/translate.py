@@ -60,7 +60,7 @@ def translate(
             if node.target is aten.copy_.default:
                 fusion.aliasOutputToInput(to_store(node.all_input_nodes[-1]), value_of(first_operand(node)))
             elif writes(node):
-                fusion.aliasOutputToInput(_apply(node, args, kwargs), args[0])
+                fusion.aliasOutputToInput(_apply(node, args, kwargs), value_of(first_operand(node)))
             elif node.target is operator.getitem:
                 values[node] = _conform(operator.getitem(*args), traced(node))
             else:

@@ -156,3 +156,11 @@ def scale_each_by_its_own(gradients):
 )
 def test_the_totals_of_many_tensors_are_one_launch(step, most):
     assert launches_of(strict(step), step, [tensors(0, SHAPES * 3)]) <= most
+
+
+def test_counts_are_updated_in_one_launch():
+    def step(counts):
+        for count in counts:
+            count += 1
+
+    assert launches_of(strict(step), step, [[torch.tensor(n, device=DEVICE) for n in range(20)]]) == 1

@@ -80,6 +80,8 @@ def test_transforms_and_bad_inputs_are_refused(norm):
             transform(lambda x: norm(x, weight, bias)[0].sum())(x)
     with forward_ad.dual_level(), pytest.raises(mf.InputError, match="no forward-mode derivative"):
         norm(forward_ad.make_dual(x, x), weight, bias)
+    with pytest.raises(mf.InputError, match=r"vmap|torch\.func"):
+        torch.autograd.grad(norm(x, weight, bias), x, values(2, 5, 8), is_grads_batched=True)
     for inputs, message in [
         ((x, weight), "expected 3, got 2"),
         (([x, weight, bias],), "expected 3, got 1"),

@@ -8,13 +8,15 @@ import torch
 
 from minifuser.errors import GraphError
 from minifuser.ir import sizes
-from minifuser.ir.primitives import SizeLike, as_size, convert, require
+from minifuser.ir.primitives import SizeLike, as_size, convert, gather, require, reshape
 from minifuser.ir.sizes import Shape, Size
 from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import windows
 from minifuser.ops.checks import floating, widen
 from minifuser.ops.pointwise import div, isnan, where
 from minifuser.ops.runs import Runs, Tap, counter, either, exceeds
+from minifuser.ops.twins import differentiated_as
+from minifuser.ops.views import flatten
 
 _NO_PLACE = torch.iinfo(torch.int32).max
 
@@ -169,7 +171,11 @@ def _op(kind: str, rank: int) -> Callable[..., Value]:
             x.shape[dim] if size is None and x.ndim > rank else as_size(size, f"{name}: output_size")
             for dim, size in enumerate(given, -rank)
         )
-        return adaptive_avg_pool(name, x, counts) if kind == "avg" else adaptive_max_pool(name, x, counts)[0]
+        if kind == "avg":
+            return adaptive_avg_pool(name, x, counts)
+        maxima, places = adaptive_max_pool(name, x, counts)
+        picked = gather(flatten(x, -rank), flatten(places, -rank), x.ndim - rank)
+        return differentiated_as(maxima, reshape(picked, maxima.shape))
 
     name = op.__name__ = op.__qualname__ = f"adaptive_{kind}_pool{rank}d"
     op.__doc__ = f"As `torch.nn.functional.{name}`."

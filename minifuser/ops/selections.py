@@ -6,7 +6,7 @@ import torch
 
 from minifuser.errors import GraphError
 from minifuser.ir import dtypes
-from minifuser.ir.primitives import convert, require
+from minifuser.ir.primitives import convert, gather, require
 from minifuser.ir.value import Operand, Value, result_type
 from minifuser.ops.checks import axis, tensor
 from minifuser.ops.creation import full, positions
@@ -14,6 +14,7 @@ from minifuser.ops.gathers import take
 from minifuser.ops.joins import cat
 from minifuser.ops.pointwise import bitwise_left_shift, bitwise_right_shift, isnan, minimum, where
 from minifuser.ops.reductions import reduce_dims
+from minifuser.ops.twins import differentiated_as
 from minifuser.ops.views import view
 
 MAX_K = 8  # each takes a lap over the row
@@ -56,7 +57,8 @@ def topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     rank = bitwise_right_shift(best, half).to(bits)
     rank = rank if largest else ~rank
     indices = MAX_WIDTH - (best & (2 * MAX_WIDTH - 1))
-    return TopK(view(_flipped(rank), x.dtype) if x.dtype != bits else rank, indices.to(torch.int64))
+    values = view(_flipped(rank), x.dtype) if x.dtype != bits else rank
+    return TopK(differentiated_as(values, gather(x, indices, dim)), indices.to(torch.int64))
 
 
 def bucketize(x: Operand, boundaries: Value, *, out_int32: bool = False, right: bool = False) -> Value:

@@ -24,6 +24,7 @@ from minifuser.ops.joins import pad
 from minifuser.ops.pointwise import add, clamp, isnan, logical_and, logical_or, maximum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
 from minifuser.ops.runs import counter
+from minifuser.ops.twins import differentiated_as
 
 MAX_TAPS = 32  # of a window; the code for each is written out
 MAX_SUMMED_TAPS = 16  # a larger window that tiles its input is a reduction
@@ -132,7 +133,8 @@ def max_pool(op: str, x: Value, windows: Sequence[Window]) -> tuple[Value, Value
             wins = (values[n] > top) | isnan(values[n])
             if window.padding > (n - 1) * window.dilation:
                 wins = wins | (first == n)
-            top, tap = maximum(top, values[n]), where(wins, earlier[n] + n * inner, tap)
+            top = differentiated_as(maximum(top, values[n]), where(wins, values[n], top))
+            tap = where(wins, earlier[n] + n * inner, tap)
         tap, inner = primitives.expand(tap, top.shape), inner * window.size
     assert tap is not None
     return top, tap.to(torch.uint8)

@@ -284,7 +284,7 @@ def _object_to_grad_mode(tracked: Sequence[int], written: Sequence[int]) -> None
             f"input {clash[0]} requires grad and is written in place: call under torch.no_grad()"
         )
     warnings.warn(
-        f"input {tracked[0]} requires grad, but the outputs of a fusion are not differentiable. "
-        "Call under torch.no_grad(), or detach it.",
+        f"input {tracked[0]} requires grad, but the outputs of runFusionWithInputs are not differentiable. "
+        "For gradients, call executor(*inputs). Otherwise call under torch.no_grad(), or detach it.",
         stacklevel=4,
     )

@@ -152,6 +152,8 @@ CASES = {
         IMAGE,
     ),
     "avg_pool": (lambda m, x: [m.avg_pool2d(x, 3, 2, 1), m.avg_pool1d(x[0], 2)], IMAGE),
+    "max pools of ties": (lambda m, x: [m.max_pool2d(x[None], 3, 1, 1), m.adaptive_max_pool1d(x, 3)], TIES),
+    "topk": (lambda m, x: [m.topk(x, 2)[0], m.topk(x, 1, 0, False)[0]], leaf(3, 6, dtype=torch.float32)),
     "max_pool": (lambda m, x: m.max_pool2d(x, 2, 1, 1), IMAGE),
 }
 

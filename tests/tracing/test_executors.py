@@ -16,7 +16,7 @@ import minifuser as mf
 from tests.support import DEVICE, ROOT
 from tests.support.executors import executor_for
 from tests.support.gradients import layer_norm, torch_layer_norm
-from tests.support.tracing import counted, lenient, results_and_gradients, strict, values
+from tests.support.tracing import counted, results_and_gradients, strict, values
 
 slow = pytest.mark.skipif(
     DEVICE == "cpu" and not os.environ.get("MINIFUSER_SLOW_TRACERS"), reason="set MINIFUSER_SLOW_TRACERS=1"
@@ -36,7 +36,7 @@ def exported(function):
     return lambda *inputs: torch.export.export(Wrapper(), copy.deepcopy(inputs)).module()(*inputs)
 
 
-every_tracer = pytest.mark.parametrize("trace", [partial(lenient, dynamic=True), mf.jit, inductor, exported])
+every_tracer = pytest.mark.parametrize("trace", [partial(strict, dynamic=True), mf.jit, inductor, exported])
 
 
 class Block(torch.nn.Module):
@@ -133,7 +133,7 @@ def test_layouts_and_broadcasts(trace):
 
 
 @slow
-@pytest.mark.parametrize("trace", [lambda function: function, lenient, mf.jit, inductor])
+@pytest.mark.parametrize("trace", [lambda function: function, strict, mf.jit, inductor])
 def test_a_checkpoint_replays_the_draws(trace):
     x = values(64, grad=True)
     executor = executor_for(lambda x: mf.dropout(x * x).output, [x])

@@ -13,11 +13,15 @@ from minifuser.tracing.aten.fallbacks import can_fuse, uses_gpu
 from minifuser.tracing.aten.nodes import SEED, aten, dim_order, is_draw, is_strided, results
 from minifuser.tracing.aten.random_rules import SEEDED, WORDS_A_SEED
 
+_ANY_SEED = -(2**63), 2**63 - 1
+
 
 def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
     on_cpu = on_cpu and not uses_gpu(graph)
     by_device: dict[torch.device, list[Node]] = {}
     for node in graph.nodes:
+        if node.target is aten.randint.low and node.args[:2] == _ANY_SEED:  # as an executor draws its own
+            node.meta[SEED] = True
         is_skipped = skip_backward and node.meta.get("partitioner_tag") == "is_backward"
         takes_a_seed = node.target in SEEDED and node.kwargs.get("generator") is None
         if takes_a_seed and not (is_skipped or SEED in node.meta) and is_strided(results(node)[0]):
@@ -25,7 +29,7 @@ def seed_draws(graph: Graph, on_cpu: bool, skip_backward: bool = False) -> None:
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for device, draws in by_device.items():
         shape = [len(draws), WORDS_A_SEED]
-        seeds = insert(start, aten.randint.low, -(2**63), 2**63 - 1, shape, device=device)
+        seeds = insert(start, aten.randint.low, *_ANY_SEED, shape, device=device)
         added = [seeds]
         for place, node in enumerate(draws):
             added.append(insert(start, aten.select.int, seeds, 0, place))

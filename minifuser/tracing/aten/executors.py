@@ -9,7 +9,6 @@ from minifuser.ir.value import Value, as_value
 from minifuser.ops.checks import with_shape
 from minifuser.runtime.custom_op import LAUNCH, bridge_of
 from minifuser.runtime.portable import in_order
-from minifuser.tracing.aten.rules import RULES
 
 
 def _inline(graph: str, options: str, *by_kind: Sequence[Any]) -> list[Value]:
@@ -27,4 +26,4 @@ def _in_place_of(declared: Value, given: Value, position: int) -> Value:
     return with_shape(given, shape, f"input {position}")
 
 
-RULES[LAUNCH] = _inline
+EXECUTORS = {LAUNCH: _inline}

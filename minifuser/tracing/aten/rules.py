@@ -23,6 +23,7 @@ from minifuser.ops.creation import dropout_backward
 from minifuser.ops.gathers import flatten_indices, take
 from minifuser.ops.reductions import drop_dims, reduce_dims
 from minifuser.tracing.aten import one_hot
+from minifuser.tracing.aten.executors import EXECUTORS
 from minifuser.tracing.aten.random_rules import RANDOM
 from minifuser.tracing.aten.scatter_rules import SCATTERS
 from minifuser.tracing.aten.window_rules import WINDOWS
@@ -264,7 +265,7 @@ OTHERS: dict[Any, Rule] = {
     aten.var_mean.correction: _variance(ops.var_mean),
 }
 
-RULES = VIEWS | POINTWISE | OTHERS | RANDOM | SCATTERS | WINDOWS
+RULES = VIEWS | POINTWISE | OTHERS | RANDOM | SCATTERS | WINDOWS | EXECUTORS
 
 
 def find_rule(op: Any, table: dict[Any, Rule] = RULES) -> Rule | None:

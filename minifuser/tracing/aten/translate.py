@@ -14,7 +14,6 @@ from minifuser.ir.dtypes import DECODED, NARROW_FLOATS, number_dtype
 from minifuser.ir.fusion import Fusion, FusionGuard, makeConcreteTensor, makeScalar
 from minifuser.ir.value import Value, from_bits, to_bits
 from minifuser.specialize.signature import VECTOR_BYTES, TensorEntry
-from minifuser.tracing.aten import executors  # noqa: F401  (it adds the rule for an executor's call)
 from minifuser.tracing.aten.nodes import (
     aten,
     dim_order,

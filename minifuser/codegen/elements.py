@@ -41,7 +41,7 @@ def row_values(draft: Draft, values: Sequence[Scalar]) -> Block:
         if scalar.op == "field":
             total = scalar.operands[0]
             state = "bundle" if draft.body.runs_over_bundle(total) else "lap"
-            return f"{state}{draft.body.depths[total] - 1}[{draft.k}].{names[total]}.{scalar.detail}"
+            return f"{state}{draft.body.depths[total] - 1}[{loops or 0}].{names[total]}.{scalar.detail}"
         return code.compute(scalar, loops, ["row_live"])
 
     values = [x for x in values if x.op != "constant"]

@@ -103,14 +103,12 @@ class Fusion:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"graph": encoded(self)}
+        """The objects, so that values which are pickled beside it stay its own; and operands first."""
+        return {"_in_order": self.values(), **vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "graph" in state:
-            self._fill(encoding.decode(state["graph"], self))
-        else:  # earlier releases pickled the objects
-            vars(self).update(state)
-            self._fill(self._graph())
+        vars(self).update({name: value for name, value in state.items() if name != "_in_order"})
+        self._fill(self._graph())
 
     def _graph(self) -> encoding.Graph:
         outputs = [(output.value, output.dim_order) for output in self.outputs]

@@ -35,6 +35,10 @@ class Symbol(Atom):
         super().__init__()
         self.name = name
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """It gets a serial of the process that loads it."""
+        return Symbol, (self.name,)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -52,6 +56,9 @@ class Call(Atom):
         # A broadcast may have thousands of symbols, which few ask for. Other calls nest too deep to wait.
         if function != "broadcast":
             self._symbols = self._collect_symbols()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _interned, (self.function, self.args)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -86,8 +93,9 @@ class Expr:
         return self
 
     def __setstate__(self, state: tuple[None, dict[str, Terms]]) -> None:
-        """The hash of the atoms is not the one that was pickled."""
-        Expr.__init__(self, state[1]["terms"])
+        """The hashes and serials of the atoms are not those that were pickled."""
+        pickled = state[1]["terms"].items()
+        Expr.__init__(self, {tuple(sorted(atoms, key=lambda x: x.serial)): scale for atoms, scale in pickled})
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Expr):
@@ -152,8 +160,11 @@ _calls: weakref.WeakValueDictionary[tuple[str, Shape], Call] = weakref.WeakValue
 def call(function: str, *args: Size) -> Size:
     if all(isinstance(arg, int) for arg in args):
         return FUNCTIONS[function](*args)
-    key = function, args
-    return (_calls.get(key) or _calls.setdefault(key, Call(function, args))).expr
+    return _interned(function, args).expr
+
+
+def _interned(function: str, args: Shape) -> Call:
+    return _calls.get((function, args)) or _calls.setdefault((function, args), Call(function, args))
 
 
 def floordiv(dividend: Size, divisor: Size) -> Size:

@@ -1,4 +1,4 @@
-"""A fusion's text, and the copies and pickles that go through it."""
+"""A fusion as text, and its copies and pickles."""
 
 import copy
 import json
@@ -81,3 +81,12 @@ def test_text_that_cannot_be_read_is_refused():
         decoded(text.replace('"reduce"', '"wrap_dim"'))
     with pytest.raises(mf.GraphError, match="not the text of a saved fusion"):
         decoded(text[:-9])
+
+
+@pytest.mark.parametrize("copier", COPIERS[1:], ids=["deepcopy", "pickle"])
+def test_a_value_that_is_copied_beside_its_fusion_stays_its_own(copier):
+    inputs = [torch.ones(2, 3), torch.ones(3)]
+    fusion = build(lambda x, y: x + y, inputs)
+    twin, total = copier((fusion, fusion.outputs[0].value))
+    twin.addOutput(mf.reshape(total * twin.inputs[1], [-1]))
+    assert torch.equal(evaluate(twin, inputs)[1], torch.full([6], 2.0))

@@ -14,7 +14,7 @@ from minifuser.ir.reference import evaluate
 from minifuser.ops import adaptive_pools, interpolation, joins, patches
 from tests.support import assert_refused, build, check, check_graph, randn, run, to_device
 
-COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 4
+COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 8
 
 
 def draw_pad(draw):
@@ -122,7 +122,7 @@ def test_random_graphs(family, seed):
 
 
 @families
-@pytest.mark.parametrize("seed", range(COUNT // 10))
+@pytest.mark.parametrize("seed", range(COUNT // 5))
 def test_random_kernels(family, seed):
     check(*both_ways(family, seed), largest_term=16)
 

@@ -9,6 +9,7 @@ from minifuser.codegen.tree import Array, Assign, Barrier, Block, Call, Let, Sta
 from minifuser.codegen.work import EachItem, EachStep, Load, Store
 from minifuser.ir.graph import topological
 from minifuser.lowering.body import Scalar
+from minifuser.lowering.gathers import is_clamped
 from minifuser.lowering.laps import split_phases
 
 
@@ -18,7 +19,9 @@ def define(draft: Draft, scalar: Scalar, expression: str) -> Let:
 
 def is_packable(draft: Draft, scalar: Scalar) -> bool:
     """Whether it is a load whose addresses are known before the work on an item begins."""
-    known = all(draft.body.per_row(x) and not draft.code.varies_with_k(x) for x in scalar.operands)
+    known = all(
+        draft.body.per_row(x) and (is_clamped(x) or not draft.code.varies_with_k(x)) for x in scalar.operands
+    )
     return scalar.op in ("load", "random") and known
 
 

@@ -14,6 +14,7 @@ from minifuser.ir.sizes import Atom, Call, Size
 from minifuser.ir.table import Table
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.gathers import is_clamped
 from minifuser.lowering.indexing import Axis, Variable
 
 _INFIX = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-({0})"}
@@ -163,6 +164,12 @@ def _load(x: _Use) -> str:
     return f"{x.guard} ? {loaded} : 0" if x.guard else loaded
 
 
+def _checked(x: _Use) -> str:
+    if is_clamped(x.scalar) and not x.code.parameters.wide_index:  # else its bound may have wrapped
+        return x.operands[0]
+    return f"checked_index({x.operands[0]}, {x.position()}, {x.guard or 'true'})"
+
+
 def _convert(x: _Use) -> str:
     """As in torch, a float wraps into a small integer by way of a large one."""
     wraps = dtypes.kind(x.scalar.dtype) == "i" and x.scalar.dtype.itemsize < 4
@@ -188,7 +195,7 @@ SPELLINGS: Table[Callable[[_Use], str]] = Table(
     argument=lambda x: x.code.parameters.scalar(x.scalar.detail),
     index=_Use.position,
     inside=lambda x: " && ".join(x.code.conditions(x.scalar, x.loops)),
-    checked=lambda x: f"checked_index({x.operands[0]}, {x.position()}, {x.guard or 'true'})",
+    checked=_checked,
     after=lambda x: x.operands[0],
     load=_load,
     random=lambda x: f"draw_one({x.operands[0]}, {x.position()})",

@@ -10,6 +10,7 @@ from minifuser.ir import sizes
 from minifuser.ir.sizes import Atom, Call, Size
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.gathers import gathering_axes
 from minifuser.lowering.indexing import Axis, Variable
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import VECTOR_BYTES
@@ -18,6 +19,7 @@ ACCESSES = ("load", "store", "random")
 SECTOR_BYTES = 32  # the least that memory moves
 SKIPS = range(2, 9)  # the strides at which neighbouring threads still share a sector
 MIN_SHIFTED_WIDTH = 32  # in narrower rows, most vectors would hang over an end
+MIN_SHARING_COLUMNS = 16  # with fewer, most lanes of a row would idle
 MAX_TEAMS, MAX_ROW_VECTOR = 512, 8  # of a block that holds a bundle
 INDEX_LIMIT = 2**31 - 2**26  # leaves room for the threads that lie past the end of a row or of the rows
 
@@ -33,6 +35,7 @@ class Access:
     in_phase: bool  # aligned wherever `Arrangement.phase` is
     can_realign: bool  # a load of neighbouring columns, whatever their alignment
     skips: bool  # neighbouring columns are a few elements apart
+    resamples: bool  # neighbouring rows compute where they read
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ def measure_accesses(body: Body, facts: Facts, vector: int = 1) -> Arrangement:
             lead is not None and access.index == lead.index and _is_aligned_and_whole(access, facts),
             access.op == "load" and bool(columns) and _is_unit_stride(access, columns[-1]),
             bool(columns) and indexing.linear_form(access.index).get(columns[-1]) in SKIPS,
+            bool(rows) and rows[-1] in gathering_axes(access.operands if access.op == "load" else ()),
         )
         for access in body.having(*ACCESSES)
     }
@@ -159,12 +163,18 @@ def _contiguity_votes(body: Body, facts: Facts) -> Counter[Axis]:
 
 
 def _split_pointwise(body: Body, votes: Counter[Axis], facts: Facts) -> Body:
-    """Pointwise work is one long row, unless it is a transpose or its real rows are of odd width."""
+    """Pointwise work is one long row, unless it is a transpose or its real rows are of odd width, or its
+    columns can share the indices that each row computes."""
     if len(body.axes) < 2 or not votes:
         return body
     ((inner, _),) = votes.most_common(1)
     widest = VECTOR_BYTES // min(access.itemsize for access in body.large_accesses)
     odd = not facts.divides(widest, inner.extent) and not facts.less(inner.extent, MIN_SHIFTED_WIDTH)
+    gathering = gathering_axes(body.scalars)
+    others = [axis for axis in body.axes if axis not in gathering]
+    sharing = sizes.product(axis.extent for axis in others)
+    if inner in gathering and len(votes) == 1 and not facts.less(sharing, MIN_SHARING_COLUMNS):
+        return body.with_axes((), (axis for axis in body.axes if axis in gathering), others)
     if len(votes) > 1 or odd:
         return body.with_axes((), (axis for axis in body.axes if axis is not inner), [inner])
     return body

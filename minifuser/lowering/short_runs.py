@@ -11,6 +11,7 @@ from dataclasses import replace
 from minifuser.ir import sizes
 from minifuser.lowering import indexing
 from minifuser.lowering.body import Body, Level, Scalar
+from minifuser.lowering.gathers import gathering_axes
 from minifuser.lowering.indexing import Axis
 from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import VECTOR_BYTES
@@ -24,7 +25,7 @@ MIN_COLUMNS = 16  # with fewer, the work of each row outweighs that of its eleme
 
 def fold_short_run(body: Body, facts: Facts) -> Body:
     pair = None if body.trailing or body.scans else _innermost_pair(body)
-    if pair is None:
+    if pair is None or (gathering_axes(body.scalars) and not body.totals):  # its rows share indices instead
         return body
     outer, short = pair
     if body.folded and short is not body.rows[-1]:

@@ -26,7 +26,8 @@ class Layouts:
         for own, operand, theirs in links(node):
             if (rank := self._ranks[operand].get(theirs[-1])) is not None:
                 offers[operand].update({dim: (*rank, part) for part, dim in enumerate(own)})
-        if node.op in ("take_slice", "cat"):
+        resamples = node.op == "gather" and not self._ranks[node.operands[1]]  # no input decides its index
+        if node.op in ("take_slice", "cat") or resamples:
             dim = node.attrs["dim"]
             for operand, offer in offers.items():
                 if dim in self._ranks[operand] and node.shape[dim] != 1:

@@ -33,6 +33,7 @@ from minifuser.specialize.signature import VECTOR_BYTES
 POINTWISE_ITEMS = 4  # more only make fewer blocks
 MAX_ITEM_BYTES = 400  # of loads: they leave a thread registers to compute in
 MANY_SKIPPING = 8  # such loads take an element each, so a thread's vector only spreads them over more sectors
+RESAMPLED_LOADS = 100  # of a thread; each takes a register
 HEAVY_OPS, HEAVY_ITEMS = 2, 3  # with so many costly ops, a thread has work while its later loads arrive
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers
 # The widths up to which a span beats narrow accesses: in vectors, or in elements by those accesses' bytes
@@ -63,6 +64,8 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     base = choose_vectors(problem)._replace(hold=Streamed())
     if not base.across_rows and base.mover != Shifted():
         base = _fitting(traits, base)
+    if base.across_rows and any(x.resamples for x in traits.streamed):
+        yield _resampling(problem, base)
     if base.across_rows:  # a folded run; see lowering/short_runs.py
         yield base.split(lanes=SMALL_BLOCK // WARP, teams=WARP, items=POINTWISE_ITEMS)
     elif traits.columns_contiguous and not traits.transposed:
@@ -80,6 +83,15 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
     fewest = max(4, SECTOR_BYTES // vector_bytes(traits, base))
     lanes = threads if problem.rows == 1 else clamp(floor_power(count // (4 * items)), fewest, threads)
     yield base.split(lanes=lanes, teams=threads // lanes, items=min(items, -(-count // lanes)))
+
+
+def _resampling(problem: Problem, base: Schedule) -> Schedule:
+    """A thread's items share its rows' indices. Each load takes one element, so a longer vector would only
+    spread a warp's loads over more sectors."""
+    loads, row_vector = len(problem.traits.streamed), min(base.row_vector, 2)
+    teams = min(WARP, ceil_power(-(-problem.rows // row_vector)))
+    items = clamp(floor_power(RESAMPLED_LOADS // (row_vector * loads)), 1, 8)
+    return base.split(row_vector=row_vector, teams=teams, lanes=SMALL_BLOCK // teams, items=items)
 
 
 def _fitting(traits: Traits, s: Schedule) -> Schedule:

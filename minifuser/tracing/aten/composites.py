@@ -19,6 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+from minifuser.tracing.aten.circular_pads import circular_pad
 from minifuser.tracing.aten.nodes import aten
 from minifuser.tracing.aten.one_hot import gather_backward, selection_backward
 from minifuser.tracing.aten.window_rules import max_pool
@@ -88,9 +89,10 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 
 def _resize(whole: OpOverload, decomposed: Callable[..., Any], x: Tensor, size: Any, *settings: Any) -> Any:
-    """The tracer's form is indexing. That fuses, but its gradient is a sorting scatter, and a blend in three
-    dims takes twice eager's time."""
-    if not _needs_gradient(x) and whole is not aten.upsample_trilinear3d.default:
+    """The tracer's form is indexing, which checks each index, and whose gradient is a sorting scatter. It
+    serves only what has no rule."""
+    has_rule = whole is not aten.upsample_bicubic2d.default and x.is_floating_point()
+    if not _needs_gradient(x) and not has_rule:
         return decomposed(x, size, *settings)
     *corners, scales = settings
     return whole(x, upsample_compute_output_size(x.shape, size, scales), *corners, *(scales or ()))
@@ -196,6 +198,7 @@ _FORMS: dict[OpOverload, Callable[..., Any]] = {
     aten.max_pool1d.default: _max_pool1d,
     aten.max_pool2d.default: partial(max_pool, 2),
     aten.max_pool3d.default: partial(max_pool, 3),
+    aten.pad.default: circular_pad,
     aten.prod.default: _product,
     aten.prod.dim_int: _product,
     aten.rrelu.default: _rrelu,

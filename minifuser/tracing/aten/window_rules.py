@@ -15,6 +15,7 @@ from minifuser.ops import adaptive_pools, interpolation, joins, patches, windows
 from minifuser.ops.checks import as_shape
 from minifuser.ops.interpolation import LINEAR, NEAREST
 from minifuser.ops.windows import Window, windows_of
+from minifuser.tracing.aten.circular_pads import CIRCULAR_PADS
 from minifuser.tracing.aten.nodes import aten
 
 
@@ -188,6 +189,7 @@ WINDOWS: dict[Any, Callable[..., Any]] = {
         dy, as_shape(shape, "unfold_backward: shape"), *window
     ),
     aten.unfold_copy.default: patches.unfold_copy,
+    **CIRCULAR_PADS,
     **_of_rank(1),
     **_of_rank(2),
     **_of_rank(3),

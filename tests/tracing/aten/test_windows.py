@@ -98,7 +98,7 @@ def test_even_adaptive_windows():
 UNEVEN = {
     "reflect": lambda x: F.pad(x, (2, -1, 1, 3), "reflect"),
     "replicate": lambda x: F.pad(x, (1, 1, 3, -2), "replicate"),
-    "circular": lambda x: F.pad(x, (2, 1, -1, 3), "circular"),
+    "circular": lambda x: F.pad(x, (2, 1, 0, 3), "circular"),
     "unfold": lambda x: F.unfold(x, (3, 2), (1, 2), 1, (2, 1)),
     "unfold method": lambda x: x.unfold(2, 3, 2) * 2,
     "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (4, 3)),
@@ -151,10 +151,12 @@ def test_what_uneven_windows_would_repeat_too_often_is_stored(function, kernels)
     assert mf.explain(function, x).groups[0].kernels().launches == kernels
 
 
-def test_a_max_pool_that_cannot_fuse_is_still_right(monkeypatch):
-    def pool(x):
-        return F.max_pool2d(x, (3, 2), 2, 1, (2, 1), ceil_mode=True)
-
+@pytest.mark.parametrize(
+    "pool",
+    [lambda x: F.max_pool2d(x, (3, 2), 2, 1, (2, 1), ceil_mode=True), UNEVEN["circular"]],
+    ids=["max_pool", "circular"],
+)
+def test_an_op_of_ours_that_cannot_fuse_is_still_right(pool, monkeypatch):
     monkeypatch.setenv("MINIFUSER_EMULATE", "0")
     with counted() as growth:
         check_compiled(lenient(pool), pool, [torch.randn(2, 3, 9, 8, requires_grad=True)])

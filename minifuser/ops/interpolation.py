@@ -158,8 +158,6 @@ def _unless_copied(result: Value, x: Value, found: Sequence[Resize]) -> Value:
 
 def linear(x: Value, found: Sequence[Resize]) -> Value:
     x = floating(x, "interpolate: x")
-    if len(found) < 3 and (factors := _whole_factors(found)):  # in three dims that would take 27 taps
-        return resizes.linear(x, factors)
     blend = widen(x)
     for each in reversed(_changed(found)):
         source = _linear_source(each, counter(each.resized, each.dim).to(blend.dtype))
@@ -172,7 +170,7 @@ def linear(x: Value, found: Sequence[Resize]) -> Value:
 
 
 def linear_backward(dy: Value, found: Sequence[Resize]) -> Value:
-    if len(found) < 3 and (factors := _whole_factors(found)):
+    if len(found) < 3 and (factors := _whole_factors(found)):  # in three dims one kernel would have 64 taps
         return resizes.linear_backward(dy, factors)
     total = widen(dy)
     for each in _changed(found):

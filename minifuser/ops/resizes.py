@@ -9,7 +9,7 @@ from minifuser.ir import primitives
 from minifuser.ir.primitives import convert, take_slice
 from minifuser.ir.value import Value
 from minifuser.ops.checks import widen
-from minifuser.ops.pointwise import abs, fma, where
+from minifuser.ops.pointwise import abs, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
 from minifuser.ops.runs import counter
 from minifuser.ops.windows import Window, padded, window_sums
@@ -57,21 +57,8 @@ def _offsets(factor: int, dim: int, dtype: torch.dtype) -> Value:
     return (counter(factor, dim).to(dtype) + (1 - factor) / 2) / factor
 
 
-def linear(x: Value, factors: Sequence[int]) -> Value:
-    """As with `align_corners=False`."""
-    wide = widen(x)
-    for dim, factor in reversed(list(enumerate(factors, -len(factors)))):
-        if factor > 1:
-            before, own, after = (
-                _with_phase(_neighbour(wide, dim, n, wide) if n else wide, dim) for n in (-1, 0, 1)
-            )
-            offset = _offsets(factor, dim, wide.dtype)
-            other = where(offset < 0, before, after)
-            wide = _merged(fma(other, abs(offset), own * (1 - abs(offset))), dim, factor)
-    return convert(wide, x.dtype)
-
-
 def linear_backward(dy: Value, factors: Sequence[int]) -> Value:
+    """As with `align_corners=False`."""
     total = widen(dy)
     for dim, factor in enumerate(factors, -len(factors)):
         if factor > 1:

@@ -52,8 +52,10 @@ class Trainer:
         def compiled(function):
             return function if compiler == "eager" else torch.compile(function, backend=compiler)
 
-        self.loss = compiled(loss)
-        self.update = compiled(torch.optim.AdamW(self.model.parameters(), lr=1e-5, foreach=True).step)
+        optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, foreach=True)
+        start = time.perf_counter()
+        self.loss, self.update = compiled(loss), compiled(optimizer.step)
+        self.wrapping_seconds = time.perf_counter() - start  # torch.compile imports Inductor here
 
     def step(self):
         self.model.zero_grad()
@@ -73,10 +75,12 @@ class Trainer:
         return (queued - start) / steps, (time.perf_counter() - start) / steps
 
     def first_step(self):
+        start = time.process_time()
         seconds = self.seconds(1)[1]
+        busy = time.process_time() - start
         self.model.zero_grad()
         self.torch.cuda.empty_cache()  # for the others
-        return {"first step, s": seconds}
+        return {"first step, s": seconds, "wrapping, s": self.wrapping_seconds, "busy, s": busy}
 
     def counts(self):
         import minifuser

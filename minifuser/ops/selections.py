@@ -51,7 +51,9 @@ def topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     keys = bitwise_left_shift((rank if largest else ~rank).to(wide), half) | places
     found = [reduce_dims("amax", keys, [dim])]
     while len(found) < k:
-        found.append(reduce_dims("amax", where(keys < found[-1], keys, torch.iinfo(wide).min), [dim]))
+        # With wraparound, the last key found becomes the lowest, and the one below it the highest.
+        shift = found[-1] ^ torch.iinfo(wide).min
+        found.append(reduce_dims("amax", keys - shift, [dim]) + shift)
 
     best = cat(found, dim)
     rank = bitwise_right_shift(best, half).to(bits)

@@ -70,18 +70,21 @@ def own_workspaces() -> Iterator[None]:
 
 
 def run_watching_for_waits(run: Callable[[], _T]) -> tuple[_T, bool]:
-    """Also says whether `run` waited for the GPU, which would break a capture."""
-    with _capturing, warnings.catch_warnings(record=True, action="always") as seen:
+    """Also says whether `run` waited for the GPU, which would break a capture. Other threads may wait."""
+    seen: list[tuple[int, Any]] = []
+    with _capturing, warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda *warning: seen.append((threading.get_ident(), warning))
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode(mode or "warn")
         try:
             result = run()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    for each in seen:
-        if not str(each.message).startswith(_SYNC_WARNINGS):
-            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
-    return result, any(str(each.message).startswith(_SYNC_WARNINGS[0]) for each in seen)
+    for _, warning in seen:
+        if not str(warning[0]).startswith(_SYNC_WARNINGS):
+            warnings.warn_explicit(*warning[:4])
+    own = (str(warning[0]) for thread, warning in seen if thread == threading.get_ident())
+    return result, any(message.startswith(_SYNC_WARNINGS[0]) for message in own)
 
 
 def unowned(storage: UntypedStorage, graph: Any) -> UntypedStorage:
@@ -96,6 +99,10 @@ def unowned(storage: UntypedStorage, graph: Any) -> UntypedStorage:
 def count_users(storage: UntypedStorage) -> Callable[[], int]:
     handle, count = storage._cdata, torch._C._storage_Use_Count
     return lambda: count(handle)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def is_marked_static(x: Tensor) -> bool:

@@ -54,11 +54,16 @@ def link_step(
     return run
 
 
-def describe(executor: Executor, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Described | None:
+def describe(
+    executor: Executor, inputs: Sequence[Any], tensors: Sequence[Tensor], repeats: int = 0
+) -> Described | None:
     """For the calls like this one, with the same numbers. `tensors` are the pass's arguments, and include
-    those among `inputs`. None for a program that needs more than plain launches."""
+    those among `inputs`; `repeats` of them are an earlier one in every call. None for a program that needs
+    more than plain launches."""
     places = {id(x): place for place, x in enumerate(tensors)}
-    if len(places) < len(tensors) or not all(type(x) in PLAIN_TENSORS and x.is_cuda for x in tensors):
+    if len(places) + repeats < len(tensors) or not all(
+        type(x) in PLAIN_TENSORS and x.is_cuda for x in tensors
+    ):
         return None
     loaded, bindings, _ = executor.loaded_for(executor.signature(inputs))
     program, (layouts, sized) = loaded.program, loaded.launches(bindings)

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from minifuser.counters import counts
 from minifuser.devices.capture import CaptureFailed, capture, count_users, own_workspaces, unowned
+from minifuser.runtime.inputs import byte_reach
 
 Runner: TypeAlias = Callable[[list[Any]], Any]
 
@@ -44,6 +45,7 @@ class Capture(NamedTuple):
     addressed: tuple[int, ...]  # inputs that are read by their place in a storage
     host_seeds: tuple[int, ...]  # inputs that must be on the CPU, except in a graph
     first_saved: int | None  # of the results of a forward pass
+    saved_seeds: tuple[int, ...]  # results that are on the CPU, except in a graph
 
 
 class _Copies:
@@ -79,20 +81,27 @@ class Recording:
     ) -> None:
         self.pool, self._copied, self._written = pool, copied, facts.written
         inputs = list(arguments)
-        for position in copied:
-            inputs[position] = _empty_like(arguments[position])
-        self._expanded = [n for n, at in enumerate(copied) if 0 in arguments[at].stride()]
-        self._inputs = _Copies([_unexpanded(inputs[position]) for position in copied])
+
+        def run_on_buffers() -> Any:
+            """They are temporaries of the pool, so that its graphs share their memory."""
+            for position in copied:
+                x = arguments[position]
+                inputs[position] = _like(x, UntypedStorage(byte_reach(x), device=device))
+            return run(list(inputs))
+
         launches, fallbacks = counts.launches, counts.fallbacks
         try:
             with own_workspaces():
-                self._graph, results = capture(lambda: run(list(inputs)), device, pool.handle)
+                self._graph, results = capture(run_on_buffers, device, pool.handle)
         except CaptureFailed:
             pool.handle = torch.cuda.graph_pool_handle()  # torch may take the old one to be still capturing
             raise
         self._launches, self._fallbacks = counts.launches - launches, counts.fallbacks - fallbacks
         counts.launches, counts.fallbacks = launches, fallbacks
         pool.graph = self._graph
+        buffers = (_like(inputs[n], unowned(inputs[n].untyped_storage(), self._graph)) for n in copied)
+        self._inputs = _Copies([*map(_unexpanded, buffers)])
+        self._expanded = [n for n, at in enumerate(copied) if 0 in arguments[at].stride()]
         self._results = _Results(results, inputs, facts.first_saved, self._graph)
         if facts.first_saved is not None:
             in_place = (x for n, x in enumerate(arguments) if n not in copied and isinstance(x, Tensor))
@@ -194,8 +203,8 @@ def _is_dense(x: Tensor) -> bool:
     return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
 
 
-def _empty_like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+def _like(x: Tensor, storage: UntypedStorage) -> Tensor:
+    return _view(x.dtype, 0, x.shape, x.stride(), storage)
 
 
 def _unexpanded(x: Tensor) -> Tensor:

@@ -8,13 +8,20 @@ import threading
 import warnings
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from minifuser.bounded import remember
-from minifuser.devices.capture import CaptureFailed, is_marked_static, raw_stream, run_watching_for_waits
+from minifuser.devices.capture import (
+    CaptureFailed,
+    has_saved_tensor_hooks,
+    is_marked_static,
+    raw_stream,
+    run_watching_for_waits,
+)
 from minifuser.devices.cuda import tensor_guards
 from minifuser.runtime.inputs import PLAIN_TENSORS, byte_reach
 from minifuser.runtime.recording import Capture, Pool, Recording, Runner, steady
@@ -89,6 +96,15 @@ def _is_capturable(x: Any) -> bool:
     return is_plain and (x.is_cuda or (x.is_cpu and not x.ndim))
 
 
+def _with_seeds_on_device(run: Runner, seeds: tuple[int, ...], arguments: list[Any]) -> list[Any]:
+    """A checkpoint requires both its runs to save alike, though only one of them may be a replay."""
+    results = [*run(arguments)]
+    for position in seeds:
+        device = next(x.device for x in results if isinstance(x, Tensor) and x.is_cuda)
+        results[position] = results[position].to(device, non_blocking=True)
+    return results
+
+
 class Replayer:
     """It takes and empties a list of arguments, as `run` does."""
 
@@ -100,12 +116,19 @@ class Replayer:
         self._pools: dict[Hashable, list[Pool]] = {}
         self._recorded, self._has_warned = 0, False
         self._lock = threading.RLock()
+        # A hook may free what is saved, or read it on another stream. So it gets copies, and no loans.
+        self._under_hooks = None
+        if facts.first_saved is not None:
+            copying = facts._replace(first_saved=None)
+            self._under_hooks = Replayer(partial(_with_seeds_on_device, run, facts.saved_seeds), copying)
 
     def __call__(self, arguments: list[Any]) -> Any:
         if self._obstacle:
             return self._run_plain(arguments, self._obstacle)
         if is_intercepted() or torch.cuda.is_current_stream_capturing():
             return self._run(arguments)
+        if self._under_hooks and has_saved_tensor_hooks():
+            return self._under_hooks(arguments)
         with self._lock:
             layout = self._recent
             results = self._replay(layout, arguments) if layout and layout.accepts(arguments) else None

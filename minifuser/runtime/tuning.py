@@ -15,6 +15,7 @@ from minifuser.compiler import invariance
 from minifuser.compiler.pipeline import Heuristic, Program, generate
 from minifuser.devices import disk_cache
 from minifuser.devices.base import Device
+from minifuser.devices.capture import CaptureFailed
 from minifuser.errors import CompileError
 from minifuser.runtime.launch import LoadedProgram, Plan
 from minifuser.runtime.stopwatch import can_time, time_plans
@@ -51,7 +52,7 @@ class Tuner:
             problem = problems[segment]
             is_fixed = program.options.batch_invariant and invariance.has_order(problem)
             if problem not in self._winners and not is_fixed:
-                with suppress(torch.OutOfMemoryError):
+                with suppress(torch.OutOfMemoryError, CaptureFailed):  # the latter, if a capture runs out
                     winner = _Search(program, bindings, segment, inputs, device).winner()
                     remember(self._winners, problem, winner, MAX_SIGNATURES)
 

@@ -67,6 +67,21 @@ def test_calls_unlike_the_first_are_right(norm):
 
 
 @pytest.mark.gpu
+def test_the_node_takes_over_inside_a_checkpoint(norm):
+    def layers(x, *rest):
+        for _ in range(3):
+            x = checkpoint(lambda x: norm(x, *rest).sin(), x, use_reentrant=False)
+        return x
+
+    def expected(x, *rest):
+        for _ in range(3):
+            x = layer_norm(x, *rest).sin()
+        return x
+
+    assert_close(step(layers, values(6, 32)), step(expected, values(6, 32)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
 def test_a_saved_input_that_is_overwritten_is_refused(norm):
     check(norm, values(8, 32))
     x = values(8, 32, grad=True)

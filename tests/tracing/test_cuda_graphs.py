@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import minifuser as mf
 from tests.support.tracing import values
@@ -190,6 +191,17 @@ def test_attention_with_dropout_in_and_out_of_graphs(trace):
     q, v = values(2, 2, 16, 8), values(2, 2, 16, 8, seed=1, grad=True)
     for y in [compiled(q, v) for _ in range(3)][::-1] + [compiled(q, v) for _ in range(3)]:
         assert_near((torch.autograd.grad(y.sum(), v)[0] * v).sum(), y.sum())  # it is linear in v
+
+
+@gpu
+@graphed
+def test_a_checkpoint_whose_second_run_is_the_first_replay(trace, replays):
+    compiled = trace(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
+    q, v = values(2, 2, 16, 8), values(2, 2, 16, 8, seed=1, grad=True)
+    for _ in range(3):
+        y = checkpoint(compiled, q, v, use_reentrant=False)
+        assert_near((torch.autograd.grad(y.sum(), v)[0] * v).sum(), y.sum())
+    assert replays
 
 
 @torch.library.custom_op("graph_tests::waits", mutates_args=())

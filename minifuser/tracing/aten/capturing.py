@@ -1,6 +1,7 @@
 """Reads from an ATen graph, before it is planned, what CUDA graphs must know about it."""
 
 from collections.abc import Container
+from typing import Any
 
 import torch
 from torch._guards import TracingContext
@@ -32,8 +33,12 @@ def describe_capture(kind: str, module: GraphModule) -> Capture:
     def positions(found: Container[object]) -> tuple[int, ...]:
         return tuple(position for position, x in enumerate(inputs) if x in found)
 
+    outputs: Any = graph.output_node().args[0]
     first_saved = metadata.num_forward if metadata else None
-    return Capture(obstacle, positions(written), positions(addressed), positions(seeds), first_saved)
+    saved_seeds = tuple(n for n, x in enumerate(outputs) if _is_seed(x))
+    return Capture(
+        obstacle, positions(written), positions(addressed), positions(seeds), first_saved, saved_seeds
+    )
 
 
 def _obstacle(node: Node) -> str | None:
@@ -57,6 +62,12 @@ def _works_on_host(node: Node) -> bool:
         return False
     reads_device = any(x.is_cuda for operand in node.all_input_nodes for x in results(operand))
     return reads_device or nodes.is_draw(node) or not nodes.is_builtin(node) or any(x.ndim for x in on_host)
+
+
+def _is_seed(x: object) -> bool:
+    if not isinstance(x, Node) or op_name(x) != "getitem" or x.args[1] not in (2, 3):
+        return False
+    return nodes.first_operand(x).target is aten._scaled_dot_product_efficient_attention.default
 
 
 def _host_seeds(node: Node) -> list[object]:

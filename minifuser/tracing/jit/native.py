@@ -30,11 +30,13 @@ def _ends(plan: Plan) -> list[Node]:
     return [step for step in plan.steps if isinstance(step, Node)]
 
 
-def _wire(plan: Plan, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Described | None:
+def _wire(
+    plan: Plan, arguments: Sequence[Any], tensors: Sequence[Tensor], repeats: int = 0
+) -> Described | None:
     """With the places of the graph's results, and -1 for those that are no tensors."""
     *inputs, output = _ends(plan)
     (call,), given = plan.calls, dict(zip(inputs, arguments, strict=True))
-    if not (described := describe(call.executor, [given[x] for x in call.inputs], tensors)):
+    if not (described := describe(call.executor, [given[x] for x in call.inputs], tensors, repeats)):
         return None
     own = {id(x): place for place, x in enumerate(tensors)}
     places = {node: own.get(id(x), -1) for node, x in given.items()}
@@ -54,6 +56,8 @@ class NativeSteps:
 
     def call(self, *inputs: Any) -> Any:
         numbers = tuple(compress(inputs, self._is_number))
+        if 0 in numbers:  # -0.0 equals it
+            numbers = tuple(map(repr, numbers))
         if (step := self._steps.get(numbers)) and (results := step(*compress(inputs, self._is_tensor))):
             return results
         if numbers in self._steps:
@@ -66,14 +70,16 @@ class NativeSteps:
     def _learn(self, numbers: tuple[Any, ...], forward: Described, ctx: Any, gradients: Any) -> None:
         passes = self._passes
         places = [*forward.outputs[passes.outputs : passes.tensors], *range(len(passes.kept))]
-        saved = dict(zip(places, ctx.saved_tensors, strict=True))  # each once
-        arguments = [*ctx.sizes[: passes.sizes], *map(saved.get, places[: passes.tensors - passes.outputs])]
+        # The node saves all that Python does, repeats too: a checkpoint may run one, and then the other.
+        distinct = dict(zip(places, ctx.saved_tensors, strict=True))
+        saved = [distinct[place] for place in places]
+        arguments = [*ctx.sizes[: passes.sizes], *saved[: passes.tensors - passes.outputs], *gradients]
         step = None
-        if backward := _wire(self._backward, [*arguments, *gradients], [*saved.values(), *gradients]):
-            state = _State(passes, ctx.sizes, ctx._input_metadata, [*map(list(saved).index, places)])
+        if backward := _wire(self._backward, arguments, [*saved, *gradients], len(saved) - len(distinct)):
+            state = _State(passes, ctx.sizes, ctx._input_metadata)
             step = link_step(
                 forward._replace(outputs=forward.outputs[: passes.outputs]),
-                list(saved),
+                places,
                 backward._replace(outputs=[*compress(backward.outputs, self._is_tensor)]),
                 partial(state.backward, self._is_tensor),
             )
@@ -86,14 +92,13 @@ class _State(NamedTuple):
     passes: Passes
     sizes: list[Any]
     results: list[Any]  # with their shapes
-    saved: list[int]  # among the node's tensors
 
     def context(self, saved: Sequence[Tensor]) -> Any:
         kept = {"passes": self.passes, "sizes": self.sizes, "_input_metadata": self.results}
         return SimpleNamespace(saved_tensors=saved, **kept)
 
     def backward(self, is_tensor: list[bool], tensors: list[Any]) -> list[Any]:
-        ctx, gradients = self.context([tensors[n] for n in self.saved]), tensors[-len(self.results) :]
+        ctx, gradients = self.context(tensors[: -len(self.results)]), tensors[-len(self.results) :]
         return [*compress(Fused.backward(ctx, *gradients)[1:], is_tensor)]
 
 
@@ -106,7 +111,7 @@ class _Observed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         results = [SimpleNamespace(shape=x.shape) for x in ctx._input_metadata]
-        unpacked = _State(ctx.passes, ctx.sizes, results, []).context(ctx.saved_tensors)  # allowed only once
+        unpacked = _State(ctx.passes, ctx.sizes, results).context(ctx.saved_tensors)  # allowed only once
         found = Fused.backward(unpacked, *gradients)
         if (
             ctx.learn

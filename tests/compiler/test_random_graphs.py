@@ -21,6 +21,7 @@ from minifuser.lowering import padding, short_runs
 from minifuser.scheduler.device import TINY
 from minifuser.scheduler.schedule import Lagged
 from minifuser.scheduler.space import legal_schedules
+from minifuser.specialize import scatters
 from tests.support import DEVICE, build
 from tests.support.fuzz import oracle
 from tests.support.fuzz.cases import draw_case
@@ -113,6 +114,7 @@ def test_random_graphs(first):
         with (
             mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 0, 1 << 30]), MIN_COLUMNS=2),
             mock.patch.multiple(padding, MIN_VECTORS=1, LONG_ROW_BYTES=choose([64, 1 << 30])),
+            mock.patch.object(scatters, "MAX_PAIRS", choose([scatters.MAX_PAIRS, 0])),
         ):
             try:
                 check_case(case, options)

@@ -20,6 +20,10 @@ SIZES = [2, 3, 4, 5, 7, 8, 8, 12, 13, 16, 24, 31, 32, 64, 67, 96, 128, 257, 1024
 HAS_SHORT_RUN = [False, False, False, True]  # such as the channels of a group, in NHWC
 DTYPES = [torch.float32] * 6 + [torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64]
 
+_PLACES = "({y} * 8).to(torch.int64) % {x}.shape[{d}]"
+_PICKS = "(ops.iota({count}) * {k} + 3) % {x}.shape[{d}]"
+_SLICES = "ops.index_select({y}, {d}, ops.iota({count}) % {y}.shape[{d}]).to({x}.dtype)"
+
 # {x} and {y} are earlier values; {d} and {e} are dims of {x}, and {dims} and {others} are sets of them.
 STEPS = {
     "binary": [
@@ -94,8 +98,16 @@ STEPS = {
         "ops.index_select({x}, {d}, (ops.iota({k} * 4) * 5 + 3) % {x}.shape[{d}])",
         "{x} + ops.iota({x}.shape[-1]) % 7",
     ],
+    "scatter": [
+        "ops.index_copy({x}, {d}, " + _PICKS + ", " + _SLICES + ")",
+        "ops.index_copy({x}, {d}, " + _PICKS + ", -ops.index_select({x}, {d}, " + _PICKS + "))",
+        "ops.index_add({x}, {d}, " + _PICKS + ", " + _SLICES + ")",
+        "ops.scatter({x}, {d}, " + _PLACES + ", {y}.to({x}.dtype))",
+        "ops.scatter({x}, {d}, ops.argmax({y}, {d}, True), ops.amax({y}, ({d},), True).to({x}.dtype))",
+        "ops.scatter_add({x}, {d}, " + _PLACES + ", {y}.to({x}.dtype))",
+    ],
 }
-FAMILIES = ["binary", "reduction", "norm", "view", "binary", "view", "unary", "join"]
+FAMILIES = [*2 * ["binary", "reduction", "norm", "view", "binary", "view", "unary", "join"], "scatter"]
 
 
 def _standardize(ops, x, dims):
@@ -224,11 +236,11 @@ def draw_axes(choose, rank):
     return list(choose(list(itertools.permutations(axes)))) if kind == "permuted" else axes
 
 
-def draw_step(choose, template, scope, row):
+def draw_step(choose, template, scope, row, x=None):
     """`row` holds the dims, from the end, that the case likes to reduce. Reductions over them, or over all
     the others, are the ones that can share a kernel."""
     names = [name for name in reversed(scope) if name != "scale" and scope[name].ndim]
-    x = choose(names[:1] * len(names) + names)  # mostly the latest, so that graphs are deep
+    x = x or choose(names[:1] * len(names) + names)  # mostly the latest, so that graphs are deep
     dims = range(scope[x].ndim)
     subsets = [subset for n in dims for subset in itertools.combinations(dims, n + 1)]
     inner = tuple(dim for dim in dims if dim - len(dims) in row) or subsets[-1]
@@ -243,6 +255,7 @@ def draw_step(choose, template, scope, row):
         "order": list(itertools.permutations(dims))[::-1],
         "keepdim": [True, False],
         "k": [2, 1, 3, 4, 8],
+        "count": [1, 3, 8, 9, 70],
         "shift": [0, 1, -1, -2, 8],
         "start": [1, None, 2, 8, -3],
         "end": [None, -1, 5, 16],
@@ -304,22 +317,31 @@ def draw_case(choose):
     scopes = [case.expected(run) for run in case.runs]
     row = choose([{-1}, {-1}, {-1}, {-2}, {-1, -2}, {-1, -3}, {-3}, {-1, -2, -4}])
     row = {-1, -3} if short else row
-    for _ in range(choose([4, 6, 3, 8, 2, 12, 1])):
+
+    def add_step(families, x=None):
         for attempt in range(ATTEMPTS):
             # Each template gets several tries, or the choosy ones are rare.
             if attempt % (ATTEMPTS // 2) == 0:
-                template = choose(STEPS[choose(FAMILIES)])
-            step = draw_step(choose, template, scopes[0], row)
+                template = choose(STEPS[choose(families)])
+            step = draw_step(choose, template, scopes[0], row, x)
             if results := try_step(step, scopes):
                 for scope, result in zip(scopes, results, strict=True):
                     scope[f"v{len(dtypes) + len(case.steps)}"] = result
                 case.steps.append(step)
-                break
+                return True
+        return False
+
+    for _ in range(choose([4, 6, 3, 8, 2, 12, 1])):
+        add_step(FAMILIES)
+    for position in written:  # a scatter into an input stores only at its indices
+        if axes[position] and choose([False, False, True]) and add_step(["scatter"], f"v{position}"):
+            case.updates[position] = f"v{len(dtypes) + len(case.steps) - 1}"
 
     names = [name for name in scopes[0] if name != "scale"]
     for position in written:
         fitting = [name for name in names[::-1] if try_step(f"ops.expand({name}, v{position}.shape)", scopes)]
-        case.updates[position] = choose(fitting)
-    unused = [name for name in names[len(dtypes) :] if not any(name in operands(step) for step in case.steps)]
-    case.outputs = list(dict.fromkeys([names[-1], *unused, choose(names[::-1])]))
+        case.updates.setdefault(position, choose(fitting))
+    used = {*case.updates.values(), *(name for step in case.steps for name in operands(step))}
+    unused = [name for name in names[len(dtypes) :] if name not in used]
+    case.outputs = list(dict.fromkeys([*unused, choose(names[::-1])]))
     return case

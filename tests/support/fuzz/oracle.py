@@ -7,6 +7,7 @@ and NaN where nothing can be said, as after an overflow. The functions mirror th
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -264,3 +265,20 @@ def gather(x, dim, index):
 
 def index_select(x, dim, index):
     return _moved(lambda tensor: tensor.index_select(dim, index.eager), x)
+
+
+def _scattered(fn, x, dim, index, src, adds=False):
+    """A place that is not known may be any along the dim."""
+    if not x.shape[dim] or not index.eager.numel() or src.ndim != x.ndim:
+        raise RuntimeError("torch does not check an empty index")
+    picks = index.exact.nan_to_num().long().clamp(0, x.shape[dim] - 1)
+    result = _moved(lambda a, b: fn(a, dim, picks, b), x, src)
+    error = result.error + _unknown_if((index.error != 0).any())
+    if not adds:
+        return Bounded(result.eager, result.exact, error)
+    chain = min(src.shape[dim] + 1, LONGEST_CHAIN) * _compute_eps(x.dtype)
+    return _rounded(result.eager, result.exact, error + chain * fn(_reach(x), dim, picks, _reach(src)))
+
+
+scatter, index_copy = (partial(_scattered, fn) for fn in (torch.scatter, torch.index_copy))
+scatter_add, index_add = (partial(_scattered, fn, adds=True) for fn in (torch.scatter_add, torch.index_add))

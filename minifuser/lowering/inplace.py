@@ -9,7 +9,8 @@ def can_write_in_place(body: Body, buffer: Buffer) -> bool:
     """True if the old value of each element matters only to the thread that writes the new one."""
     (write,) = (store for store in body.stores if store.buffer is buffer)
     reads = {load for load in body.having("load") if load.buffer is buffer}
-    if any(read.index != write.index or write.mask for read in reads):
+    is_scatter = len(write.operands) > 1  # two threads may be given one place
+    if any(read.index != write.index or write.mask or is_scatter for read in reads):
         return False
     if len(write.axes) == len(body.axes):
         return True

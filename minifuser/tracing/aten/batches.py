@@ -1,5 +1,5 @@
 """Finds many like pieces of work that do not depend on each other, such as an optimizer's updates. A piece is
-pointwise, or ends in totals.
+pointwise work and totals.
 
 Each piece becomes a region of its own, so like ones are planned once, and all run as one batch.
 """
@@ -22,7 +22,7 @@ from minifuser.tracing.aten.nodes import (
 )
 from minifuser.tracing.aten.recipes import cone, is_pointwise
 from minifuser.tracing.aten.regions import MIN_ALIKE, Region
-from minifuser.tracing.aten.totals import cut_after_totals, is_total
+from minifuser.tracing.aten.totals import cut_after_totals, cut_into_laps, is_total
 
 
 def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | Region]:
@@ -36,7 +36,9 @@ def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | R
         batched += [] if pieces else neighbours
         for wave in _independent(pieces, memory):
             alike, others = _partition(wave)
-            batched += others + [replace(x, batch=len(batched)) for x in alike]
+            batched += others
+            for lap in itertools.zip_longest(*map(cut_into_laps, alike)):
+                batched += [replace(x, batch=len(batched)) for x in lap if x]
     return batched
 
 

@@ -18,14 +18,29 @@ def is_total(node: Node) -> bool:
     return len(node.all_input_nodes) == 1 and not is_single(node.all_input_nodes[0])
 
 
-def cut_after_totals(region: Region) -> list[Region]:
-    """The totals; then the numbers that many of them make, which no later piece should compute again; then
-    the rest."""
+def _first_totals(region: Region) -> list[Node]:
+    """Those that only pointwise work comes before."""
     early = set(region.operands)
     for node in region.nodes:
         if is_pointwise(node) and early.issuperset(node.all_input_nodes):
             early.add(node)
-    totals = [x for x in region.nodes if is_total(x) and x.all_input_nodes[0] in early]
+    return [x for x in region.nodes if is_total(x) and x.all_input_nodes[0] in early]
+
+
+def cut_into_laps(piece: Region) -> list[Region]:
+    """For a piece of a batch that uses its own totals, as LAMB does: a kernel with one lap can share its
+    launch with tensors of other sizes."""
+    if totals := _first_totals(piece):
+        first, rest = _cut(piece, totals)
+        if not all(map(is_single, rest.nodes)):
+            return [first, *cut_into_laps(rest)]
+    return [piece]
+
+
+def cut_after_totals(region: Region) -> list[Region]:
+    """The totals; then the numbers that many of them make, which no later piece should compute again; then
+    the rest."""
+    totals = _first_totals(region)
     if len(totals) < MIN_ALIKE:
         return [region]
     first, rest = _cut(region, totals)

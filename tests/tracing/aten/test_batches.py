@@ -151,8 +151,15 @@ def scale_each_by_its_own(gradients):
     return [x / (x.abs().amax() + x.abs().sum()) for x in gradients]
 
 
+def step_by_a_trust_ratio(weights):
+    for x in weights:
+        update = x.tanh()
+        x.sub_(x.norm() / update.norm() * update, alpha=0.1)
+
+
 @pytest.mark.parametrize(
-    ("step", "most"), [(norm_with_list_ops, 2), (clip_with_a_loop, 4), (scale_each_by_its_own, 2)]
+    ("step", "most"),
+    [(norm_with_list_ops, 2), (clip_with_a_loop, 4), (scale_each_by_its_own, 2), (step_by_a_trust_ratio, 2)],
 )
 def test_the_totals_of_many_tensors_are_one_launch(step, most):
     assert launches_of(strict(step), step, [tensors(0, SHAPES * 3)]) <= most

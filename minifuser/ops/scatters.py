@@ -1,5 +1,5 @@
 """Ops that write at indices which are data. Where an index repeats, the last write wins, or all add up in a
-fixed order. An index out of range stops the kernel before anything is written."""
+fixed order. An index out of range writes nothing, and stops the kernel."""
 
 from collections.abc import Sequence
 

@@ -4,7 +4,7 @@ write one element, a sum has a fixed order, and the producer of the values fuses
 | the scatter has | an element |
 |---|---|
 | a few indices along its dim | compares its position with each |
-| few pairs of a position and an index | reduces over all the indices |
+| few pairs of a position and an index, in all or for each position | reduces over all the indices |
 | any other size | reads its run of the sorted indices |
 """
 
@@ -25,6 +25,7 @@ from minifuser.specialize.facts import Facts
 
 MAX_PICKS = 8
 MAX_PAIRS = 1 << 22  # a device tests these in the time that a sort takes to start
+MAX_PAIRS_EACH = 64  # of one place: about the loads that its search of sorted indices would take
 SEARCH_PROBES = 8  # in each round of a search
 CHUNK_BITS = range(5, 16, 2)  # a long run is summed in chunks of about the square root of all the indices
 
@@ -40,9 +41,11 @@ def spell_scatter(scatter: Value, shapes: Mapping[Value, Shape], facts: Facts) -
     if _is_few(count, facts):
         return _by_comparing(x, places, src, dim, accumulate, facts.example(count))
     rows = sizes.product(shapes[x][d] for d in varying)
-    if facts.less(length * (sizes.product(shapes[src]) if accumulate else rows * count), MAX_PAIRS + 1):
+    shared = [d for d in range(x.ndim) if d not in (dim, *varying)]
+    pairs = count * (sizes.product(shapes[x][d] for d in shared) if accumulate else 1)
+    if facts.less(pairs, MAX_PAIRS_EACH + 1) or facts.less(rows * length * pairs, MAX_PAIRS + 1):
         return _by_reducing(x, places, src, dim, accumulate)
-    order = (*varying, dim, *(d for d in range(x.ndim) if d not in (dim, *varying)))
+    order = (*varying, dim, *shared)
     x, places, src = (permute(each, order) for each in (x, places, src))
     runs = _Runs(places, x.shape[: len(varying) + 1], rows * count, rows * length, facts)
     src = reshape(src, (runs.size, *src.shape[len(varying) + 1 :]))

@@ -114,7 +114,7 @@ def test_random_graphs(first):
         with (
             mock.patch.multiple(short_runs, MIN_ELEMENTS=choose([0, 0, 1 << 30]), MIN_COLUMNS=2),
             mock.patch.multiple(padding, MIN_VECTORS=1, LONG_ROW_BYTES=choose([64, 1 << 30])),
-            mock.patch.object(scatters, "MAX_PAIRS", choose([scatters.MAX_PAIRS, 0])),
+            mock.patch.multiple(scatters, MAX_PAIRS=choose([1 << 22, 0]), MAX_PAIRS_EACH=0),
         ):
             try:
                 check_case(case, options)

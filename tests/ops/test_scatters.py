@@ -80,6 +80,23 @@ def test_a_write_in_place_stores_only_its_slices(count, dim, reads):
     assert executor.explain(inputs).segments[-1].bytes_written == new.nbytes
 
 
+def test_old_slices_are_read_before_a_repeated_index_overwrites_them():
+    inputs = [x.to(DEVICE) for x in (torch.zeros(5, 64), torch.tensor([1, 1, 1]), torch.ones(3, 64))]
+    with mf.FusionGuard(fusion := build(lambda *_: [], inputs)):
+        cache, index, new = fusion.inputs
+        fusion.aliasOutputToInput(ops.index_copy(cache, 0, index, new), cache)
+        fusion.addOutput(ops.index_select(cache, 0, ops.index_select(ops.iota(cache.shape[0]), 0, index)))
+    (old,) = mf.FusionExecutorCache(fusion).runFusionWithInputs(inputs)
+    assert not old.any() and inputs[0].sum() == 64
+
+
+def test_some_picks_in_each_of_many_long_rows_are_not_sorted():
+    x, source = (torch.empty(4096, width, device="meta") for width in (50000, 16))
+    inputs = [x, source.long(), source]
+    executor = mf.FusionExecutorCache(build(lambda x, *rest: ops.scatter_add(x, 1, *rest), inputs))
+    assert [kernel.bytes_written for kernel in executor.explain(inputs).segments] == [x.nbytes]
+
+
 def test_a_large_sum_reads_its_producers_inputs_once_in_vectors():
     inputs = [
         torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in ((32768, 2048), (32768, 1))

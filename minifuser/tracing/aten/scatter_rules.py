@@ -1,9 +1,10 @@
 """The rules for scatters, and which of them to leave to PyTorch, whose atomic adds keep no order."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -30,6 +31,14 @@ def _by_element(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda x, dim, index, src: x if 0 in index.shape else function(x, dim, index, src)
 
 
+def _index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
+    *whole_dims, mask = indices
+    if mask is None or mask.dtype != torch.bool or values.ndim or any(y is not None for y in whole_dims):
+        return ops.index_put(x, indices, values, accumulate)
+    mask = ops.reshape(mask, (*mask.shape, *[1] * (x.ndim - len(whole_dims) - mask.ndim)))
+    return ops.where(~mask, x, x + values.to(x.dtype) if accumulate else values.to(x.dtype))
+
+
 def _index_fill(x: Value, dim: int, index: Value, value: Operand) -> Value:
     target, index = at_least_1d(x), at_least_1d(index)
     dim = wrap_dim(dim, target.ndim)
@@ -45,7 +54,7 @@ def _embedding_backward(dy: Value, index: Value, rows: Any, padding_index: Any, 
 
 
 SCATTERS: dict[Any, Callable[..., Value]] = {
-    **dict.fromkeys(_PUTS, ops.index_put),
+    **dict.fromkeys(_PUTS, _index_put),
     **dict.fromkeys([aten.scatter.src, aten.scatter.value, aten.scatter_.src], _by_element(ops.scatter)),
     **dict.fromkeys([aten.index_fill.int_Scalar, aten.index_fill.int_Tensor], _index_fill),
     aten.embedding_dense_backward.default: _embedding_backward,
@@ -73,6 +82,8 @@ def _extent(node: Node) -> _Extent:
         elements, adds = typical(index.numel()), node.target is aten.scatter_add.default
         picks = index.shape[dim] if index.ndim == result.ndim > 0 else 1
         return _Extent(picks, shape[dim], elements, elements // max(1, typical(traced(source).numel())), adds)
+    if _masks(node):
+        return _Extent(1, 1, math.prod(shape), 1, False)
     if node.target in _PUTS:
         given = {dim: traced(index) for dim, index in enumerate(arguments[1]) if index is not None}
         columns = (_widest(x.shape[dim] for x in given.values() if x.ndim >= -dim) for dim in range(-32, 0))
@@ -85,6 +96,11 @@ def _extent(node: Node) -> _Extent:
         adds = node.target is aten.index_add.default
     slice_elements = math.prod(shape) // max(places, 1)
     return _Extent(picks, places, typical(picks) * slice_elements, slice_elements, adds)
+
+
+def _masks(node: Node) -> list[Node]:
+    indices: Any = node.args[1] if node.target in _PUTS else ()
+    return [x for x in indices if x is not None and traced(x).dtype in (torch.bool, torch.uint8)]
 
 
 def _widest(sizes: Any) -> Any:
@@ -109,6 +125,9 @@ def _writes_whole_slices(node: Node) -> bool:
 
 def beats_pytorch(node: Node) -> bool:
     """By the sizes of the traced call. A symbolic size may grow, so it takes no way that is quadratic."""
+    if masks := _masks(node):  # with one number for all its places, that is pointwise work
+        _, indices, values = cast(Any, node.args[:3])
+        return [x for x in indices if x is not None] == masks[:1] and not traced(values).ndim
     picks, places, elements, slice_elements, accumulates = _extent(node)
     if node.target in IN_PLACE:
         most = math.isqrt(MAX_PAIRS * slice_elements // max(elements, 1) * typical(picks))

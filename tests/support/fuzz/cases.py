@@ -103,7 +103,8 @@ STEPS = {
         "ops.index_copy({x}, {d}, " + _PICKS + ", -ops.index_select({x}, {d}, " + _PICKS + "))",
         "ops.index_add({x}, {d}, " + _PICKS + ", " + _SLICES + ")",
         "ops.scatter({x}, {d}, " + _PLACES + ", {y}.to({x}.dtype))",
-        "ops.scatter({x}, {d}, ops.argmax({y}, {d}, True), ops.amax({y}, ({d},), True).to({x}.dtype))",
+        "ops.scatter({x}, {d}, ops.argmax({y}, {d}, True) % {x}.shape[{d}], "
+        "ops.amax({y}, ({d},), True).to({x}.dtype))",
         "ops.scatter_add({x}, {d}, " + _PLACES + ", {y}.to({x}.dtype))",
     ],
 }

@@ -51,6 +51,16 @@ def test_a_cache_is_written_by_the_kernel_that_computes_its_rows():
     assert growth.fallbacks == 0
 
 
+def test_a_number_at_a_mask_is_pointwise():
+    def function(x, columns):
+        y = x * 2
+        y[y < 0] = 0.5
+        y[:, columns] = -1
+        return y.index_put((x[..., 0] > 0,), x.detach().amax(), accumulate=True)
+
+    check_fused(function, values(3, 4, 2, grad=True), values(4, seed=1) > 0)
+
+
 def test_sums_by_sorting_with_symbolic_sizes(monkeypatch):
     monkeypatch.setattr(scatters, "MAX_PAIRS", 0)
     monkeypatch.setattr(scatter_rules, "MIN_SORTED_ELEMENTS", 0)

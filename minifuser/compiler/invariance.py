@@ -1,9 +1,10 @@
 """The passes under `Options.batch_invariant`. They leave out all that would order a row's sums by the size of
 the whole tensor, or by an address."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
-from minifuser.ir.graph import Node
+from minifuser.ir import sizes
+from minifuser.ir.graph import Node, topological
 from minifuser.lowering import lower as lowering
 from minifuser.lowering.arrange import Arrangement, measure_accesses, merge_axes, order_axes
 from minifuser.lowering.body import Body
@@ -26,13 +27,24 @@ WIDE_ROW = MEDIUM_BLOCK * LANE_ELEMENTS
 
 
 def lower(graph: ConcreteGraph, targets: Mapping[Node, Buffer], sources: Mapping[Node, Buffer]) -> Body:
-    """A sum over all the rows may still ride along, since it belongs to no row."""
+    """A sum over the first dim, which is taken for the batch, may still ride along: it belongs to no row."""
     body = lowering.lower(graph, targets, sources)
-    if body.folded or body.groups or (body.trailing and graph.facts.less(WIDE_ROW, body.extents[-1])):
+    if body.folded or body.groups or (body.trailing and not _may_trail(body, graph.facts, targets, sources)):
         raise Refusal("in this kernel, the order of its sums would depend on the batch")
     if _is_wide_and_odd(body, graph.facts) and not all(map(body.per_row, body.stores)):
         raise Refusal("its stores would move an element at a time, since no address may shift its vectors")
     return body
+
+
+def _may_trail(body: Body, facts: Facts, targets: Iterable[Node], sources: Container[Node]) -> bool:
+    """Whether all the sums that keep the first dim run along the columns."""
+    runs = set()
+    for node in topological(targets, sources.__contains__):
+        if node.op == "reduce" and node not in sources and 0 not in (dims := node.attrs["dims"]):
+            shape = node.operands[0].shape
+            runs.add((sizes.product(shape[dim] for dim in dims), sizes.product(shape[max(dims) + 1 :])))
+    width = body.extents[-1]
+    return [length for length, _ in runs] in ([], [width]) and not facts.less(WIDE_ROW, width)
 
 
 def _is_wide_and_odd(body: Body, facts: Facts) -> bool:

@@ -77,6 +77,23 @@ def test_what_fixes_the_order_follows_from_the_width(model):
         assert len(orders) == 1, (width, orders)
 
 
+@pytest.mark.parametrize("shape", [(12, 40), (40, 40)])
+def test_a_sum_of_one_sample_does_not_ride_along_in_a_batch_of_one(shape):
+    def both_ways(x):
+        return mf.sum(x, 2), mf.sum(x, 1)
+
+    def with_a_weights_gradient(x):
+        return mf.sum(x, 2), mf.sum(x, [0, 1])
+
+    def kinds(function, batch):
+        x = torch.empty(batch, *shape, device="meta")
+        executor = mf.FusionExecutorCache(build(function, [x]), options=INVARIANT)
+        return [segment.kind for segment in executor.explain([x]).segments]
+
+    assert kinds(both_ways, 1) == kinds(both_ways, 3) == ["inner", "outer"]
+    assert kinds(with_a_weights_gradient, 3) == ["inner_outer"]
+
+
 def block(x):
     h = F.gelu(x) * 1.7 + x
     return F.layer_norm(h, h.shape[1:]), h.float().log_softmax(1)

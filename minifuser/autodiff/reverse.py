@@ -5,14 +5,15 @@ from functools import partial
 from typing import TypeAlias
 
 from minifuser.autodiff import cancellations, moves
-from minifuser.autodiff.cases import flag_of
+from minifuser.autodiff.cases import flag_of, number_of
 from minifuser.autodiff.derivatives import NoDerivative
 from minifuser.autodiff.rules import REVERSE_RULES
 from minifuser.ir.dtypes import compute_dtype
 from minifuser.ir.graph import topological
-from minifuser.ir.primitives import convert
+from minifuser.ir.primitives import convert, expand
 from minifuser.ir.sizes import Size
 from minifuser.ir.value import Value
+from minifuser.ops.adjoints import BACKWARD_OPS, Adjoint, adjoint_of
 from minifuser.ops.creation import full
 from minifuser.ops.reductions import count
 from minifuser.ops.twins import has_twin
@@ -23,7 +24,9 @@ _Edge: TypeAlias = tuple[Value, Callable[[Value], Value | None]]
 
 def _carriers(value: Value) -> Iterator[tuple[int, Value]]:
     """The operands that a gradient can reach, with their positions."""
-    if value.dtype.is_floating_point:
+    if adjoint := adjoint_of(value):
+        yield 2, adjoint.source
+    elif value.dtype.is_floating_point:
         for position, operand in enumerate(value.operands):
             if operand.dtype.is_floating_point and (position == 2 or not has_twin(value)):
                 yield position, operand
@@ -75,6 +78,8 @@ def gradients(
 def _edges(value: Value, paths: Mapping[Value, object], ones: Container[Size] | None) -> list[_Edge]:
     if (deviations := cancellations.deviations(value)) is not None and deviations.operands[0] in paths:
         return [(deviations.operands[0], partial(_through_squares, value, deviations))]
+    if adjoint := adjoint_of(value):
+        return [(adjoint.source, partial(_through_adjoint, value, adjoint))]
     if value.op == "gather" and _repeats_rows(value):
         return [(value.operands[0].operands[0], lambda g: moves.scattered_to_source(g, value))]
     unused = None if ones is None or (flag := flag_of(value)) is None else 2 if flag in ones else 1
@@ -95,6 +100,12 @@ def _share(value: Value, position: int, ones: Container[Size], g: Value) -> Valu
 def _through_squares(total: Value, deviations: Value, g: Value) -> Value:
     slope = g * 2 if total.label == "sum" else g * 2 / count(deviations, total.attrs["dims"])
     return convert(deviations, g.dtype) * slope
+
+
+def _through_adjoint(result: Value, adjoint: Adjoint, g: Value) -> Value:
+    row, *numbers = map(number_of, adjoint.numbers)
+    backward = dict[object, Callable[..., Value]](enumerate(BACKWARD_OPS.values()))[row]
+    return backward(expand(g, result.shape), adjoint.source.shape, *numbers)
 
 
 def _repeats_rows(gather: Value) -> bool:

@@ -1,13 +1,15 @@
 """What users call: each name here is also `mf.<name>`. See docs/ops.md."""
 
 from minifuser.ops.activations import gelu, leaky_relu, relu, silu, softplus
-from minifuser.ops.adaptive_pools import (
+from minifuser.ops.adaptive_pools import adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d
+from minifuser.ops.adjoints import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
+    interpolate,
+    pad,
+    unfold,
+    unfold_copy,
 )
 from minifuser.ops.channel_norms import (
     batch_norm,
@@ -19,8 +21,7 @@ from minifuser.ops.channel_norms import (
 )
 from minifuser.ops.creation import DropoutResult, dropout, dropout_backward, full, iota, rand, randn
 from minifuser.ops.gathers import embedding, gather, index_select
-from minifuser.ops.interpolation import interpolate
-from minifuser.ops.joins import cat, pad, roll, select_scatter, slice_scatter, stack
+from minifuser.ops.joins import cat, roll, select_scatter, slice_scatter, stack
 from minifuser.ops.losses import CrossEntropyResult, cross_entropy, cross_entropy_backward
 from minifuser.ops.norms import (
     NormGradients,
@@ -32,7 +33,7 @@ from minifuser.ops.norms import (
     rms_norm,
     rms_norm_backward,
 )
-from minifuser.ops.patches import fold, unfold, unfold_copy
+from minifuser.ops.patches import fold
 from minifuser.ops.pointwise import (
     abs,
     acos,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _dispatch_tls_is_dispatch_key_included, _is_tracing
+from torch._functorch.utils import unwrap_dead_wrappers
 
 from minifuser.autodiff.passes import BackwardPass, Training
 from minifuser.autodiff.rebuilding import count_draws, with_seeds
@@ -31,11 +32,6 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 def requiring_grad(inputs: Sequence[Any]) -> tuple[int, ...]:
     return tuple([n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad])
-
-
-def refuse_transforms() -> None:
-    if _are_functorch_transforms_active():
-        raise InputError("an executor cannot run under a transform of torch.func: use torch.autograd.grad")
 
 
 def draw_seeds(count: int, inputs: Sequence[Any]) -> Tensor:
@@ -62,8 +58,12 @@ class Bridge:
         return Bridge(with_seeds(self.executor.fusion), self.make)
 
     def call(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        refuse_transforms()
-        if is_intercepted() or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH) or _is_tracing():
+        if (
+            is_intercepted()
+            or _are_functorch_transforms_active()
+            or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+            or _is_tracing()
+        ):
             return call_op(self.portable, inputs)
         if is_grad_enabled():
             shortcut, route = self._recent
@@ -161,6 +161,7 @@ class Route:
         self._shapes = [x.shape if isinstance(x, Tensor) else () for x in inputs]
         self.scalars = [n for n, x in enumerate(inputs) if not isinstance(x, Tensor)]
         self.constant = [n for n, has_gradient in enumerate(training.has_gradient) if not has_gradient]
+        self.is_transformed = _are_functorch_transforms_active()
         self.steps: dict[tuple[bool, ...], _Step | None] = {}
 
     def attach(self, inputs: Sequence[Any], outputs: list[Tensor]) -> tuple[Tensor, ...]:
@@ -215,7 +216,10 @@ class FusedGraph(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         # Some of torch's gradients are zeros with no memory.
         given = [torch.zeros_like(x) if x is not None and x._is_zerotensor() else x for x in gradients]
-        results = *step.bridge.call(step.pick((*given, *ctx.saved_tensors, *ctx.numbers, *step.sizes))), None
+        pool = (*given, *ctx.saved_tensors, *ctx.numbers, *step.sizes)
+        if route.is_transformed:  # the function that `torch.func.vjp` returns outlives its transform
+            pool = unwrap_dead_wrappers(pool)
+        results = *step.bridge.call(step.pick(pool)), None
         return tuple([results[n] for n in step.results])
 
 

@@ -9,10 +9,11 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,7 +24,7 @@ from minifuser.errors import InputError
 from minifuser.ir.encoding import Graph, encode
 from minifuser.ir.fusion import assembled, decoded
 from minifuser.options import Options, resolve
-from minifuser.runtime.bridge import Bridge, Route, draw_seeds, refuse_transforms, requiring_grad
+from minifuser.runtime.bridge import Bridge, Route, draw_seeds, requiring_grad
 from minifuser.runtime.executor import Executor
 from minifuser.runtime.extents import Extents, dim_order, example
 from minifuser.runtime.portable import in_order, sorted_by_kind
@@ -109,7 +110,7 @@ def _launch(bridge: Bridge, inputs: Sequence[Any]) -> list[Tensor]:
 def _with_dim_orders(executor: Executor, examples: Sequence[_Example]) -> str:
     """The graph with the layouts that its outputs have in an untraced call. It also checks the inputs."""
     fusion = executor.fusion
-    with _disable_current_modes():
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
         signature = executor.signature([each.stand_in() for each in examples])
         if any(None in each.shape + each.strides for each in examples):
             orders = [tuple(range(output.value.ndim)) for output in fusion.outputs]
@@ -122,7 +123,6 @@ def _with_dim_orders(executor: Executor, examples: Sequence[_Example]) -> str:
 
 
 def _with_gradients(graph: str, options: str, *by_kind: Any) -> list[Tensor]:
-    refuse_transforms()
     if any(forward_ad.unpack_dual(x).tangent is not None for x in by_kind[0]):
         raise InputError("an executor has no forward-mode derivative: use torch.autograd.grad")
     if not (torch.is_grad_enabled() and requiring_grad(by_kind[0])):
@@ -134,7 +134,12 @@ def _with_gradients(graph: str, options: str, *by_kind: Any) -> list[Tensor]:
     trainer = bridge.trainer(requiring_grad(inputs))
     with torch._C._AutoDispatchBelowAutograd():
         outputs = _launch(trainer.forward, inputs)
-    return list(Route(trainer, inputs).attach(inputs, outputs))
+    with enable_single_level_autograd_function():  # each level of torch.func comes here in turn
+        return list(Route(trainer, inputs).attach(inputs, outputs))
+
+
+def _refuse_batches(*_: Any) -> NoReturn:
+    raise InputError("an executor cannot run under vmap, jacrev or hessian: give the fusion a batch dim")
 
 
 def _run(bridge: Bridge, inputs: list[Any]) -> Sequence[Tensor]:
@@ -163,3 +168,5 @@ _library.impl("fusion", _unpacking(_fusion), "CompositeImplicitAutograd")
 _library.impl("launch_fusion", _with_gradients, "Autograd")
 _library.impl("launch_fusion", _unpacking(_run), "CompositeExplicitAutograd")
 torch.library.register_fake(LAUNCH, _unpacking(_fake), lib=_library)
+for _name in ("fusion", "launch_fusion"):
+    _library.impl(_name, _refuse_batches, "FuncTorchBatched")

@@ -3,8 +3,10 @@
 MINIFUSER_GRADIENT_KERNELS=1 runs them on kernels too, as always on a GPU.
 """
 
+import copy
 import math
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -151,6 +153,9 @@ CASES = {
         lambda m, x: [m.interpolate(x, [7, 3], mode=mode) for mode in ("nearest", "bilinear", "area")],
         IMAGE,
     ),
+    "a pad by a size": (lambda m, x: m.pad(x, [x.shape[0], -1], "reflect") ** 2, X),
+    "uneven patches": (lambda m, x: m.unfold(x, [3, 2], [1, 2], [2, 0], [2, 1]) ** 2, IMAGE),
+    "more windows than a fold takes": (lambda m, x: m.unfold_copy(x, 0, 65, 1), leaf(67)),
     "avg_pool": (lambda m, x: [m.avg_pool2d(x, 3, 2, 1), m.avg_pool1d(x[0], 2)], IMAGE),
     "max pools of ties": (lambda m, x: [m.max_pool2d(x[None], 3, 1, 1), m.adaptive_max_pool1d(x, 3)], TIES),
     "topk": (lambda m, x: [m.topk(x, 2)[0], m.topk(x, 1, 0, False)[0]], leaf(3, 6, dtype=torch.float32)),
@@ -173,6 +178,31 @@ FIRST_ORDER = {
 def test_ops(name):
     function, *inputs = (CASES | FIRST_ORDER)[name]
     check(lambda *xs: function(mf, *xs), lambda *xs: function(TORCH, *xs), inputs, 1 + (name in CASES))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: mf.adaptive_avg_pool2d(x, 5),
+        lambda x: mf.interpolate(x, [100, 75], mode="bilinear"),
+        lambda x: mf.interpolate(x, scale_factor=1.3),
+        lambda x: mf.pad(x, [1, 1, 2, 2], "reflect"),
+        lambda x: mf.unfold(x, 3),
+    ],
+)
+def test_a_gather_at_computed_places_has_a_backward_of_one_kernel(op):
+    x = torch.empty(8, 64, 56, 56, device="meta", requires_grad=True)
+    executor = copy.deepcopy(mf.FusionExecutorCache(build(op, [x], concrete=True)))
+    assert len(executor.backward([x]).explain().segments) == 1
+
+
+@pytest.mark.parametrize("flags", [[False], [True], [False, True]])
+def test_a_resize_by_a_factor(flags):
+    def resized(m, x):
+        return m.interpolate(x, None, 1.5, "linear", *flags)
+
+    x = leaf(1, 2, 5)
+    check_derivatives(evaluated(build(partial(resized, mf), [x], concrete=True)), partial(resized, F), [x])
 
 
 def test_the_gradient_of_a_backward_op():

@@ -73,11 +73,26 @@ def test_a_saved_input_that_changes_is_noticed(norm):
         output.sum().backward()
 
 
+def test_the_reverse_transforms_of_torch_func():
+    x, weight = values(8, dtype=torch.float64), values(8, dtype=torch.float64, seed=1, grad=True)
+
+    def results(energy):
+        def penalty(weight):
+            return torch.func.grad(lambda x: energy(x, weight)[0].sum())(x).square().sum()
+
+        pulled = torch.func.vjp(lambda x: energy(x, weight)[0], x)[1](x)[0]
+        through_autograd = torch.autograd.grad(penalty(weight) + pulled.sum(), weight)
+        return pulled, through_autograd, torch.func.grad(penalty)(weight)
+
+    executor = executor_for(lambda x, weight: mf.sin(x * weight), [x, weight])
+    assert_close(results(executor), results(lambda x, weight: [torch.sin(x * weight)]))
+
+
 def test_transforms_and_bad_inputs_are_refused(norm):
     x, weight, bias = norm_inputs()
-    for transform in (torch.func.grad, torch.vmap):
-        with pytest.raises(mf.InputError, match=r"torch\.func"):
-            transform(lambda x: norm(x, weight, bias)[0].sum())(x)
+    for transform in (torch.vmap, torch.func.jacrev):
+        with pytest.raises(mf.InputError, match="cannot run under vmap"):
+            transform(lambda x: norm(x, weight, bias)[0].sum())(x[None] if transform is torch.vmap else x)
     with forward_ad.dual_level(), pytest.raises(mf.InputError, match="no forward-mode derivative"):
         norm(forward_ad.make_dual(x, x), weight, bias)
     with pytest.raises(mf.InputError, match=r"vmap|torch\.func"):
@@ -170,6 +185,8 @@ def test_a_write_that_would_lose_a_gradient_is_refused():
     with torch.no_grad():
         assert function(x, target) == ()
     assert_close(target, x * 2)
+    with pytest.raises(mf.InputError, match="written in place from input 0"):
+        evaluated(build(lambda x, y: write(mf.pad(x, [1, -1], "replicate"), y), [x, target]))(x, target)
 
 
 def _saved_and_loaded(x):

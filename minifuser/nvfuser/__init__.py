@@ -33,7 +33,8 @@ _MISSING_NAMES = missing.stand_ins(
             SchedulerType SupportedVectorization schedule""",
         missing.MULTI_DEVICE: "CommunicatorBackend execute_with_dtensors multidevice",
         missing.FUSION_IR: """BroadcastOp Expr Fusion FusionGuard IdMappingMode IterDomain Merge ReshapeOp
-            Split SqueezeOp Statement TensorDomain idm""",
+            Split SqueezeOp Statement TensorDomain define_scalar define_tensor get_val_tolerances idm ops
+            translate_fusion validate_with_auto_inferred_outputs""",
         missing.PROFILER: "FusionProfile KernelProfile PythonProfiler get_fusion_profile reset_profiler",
         missing.FP4: "nvf_cutlass",
     }

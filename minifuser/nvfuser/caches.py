@@ -31,7 +31,7 @@ Device: TypeAlias = torch.device | int | str | None
 
 _MISSING_MEMBERS = stand_ins(
     {
-        FUSION_IR: "get_cuda_kernel get_most_recent_scheduled_ir get_scheduled_ir",
+        FUSION_IR: "get_cuda_kernel get_most_recent_scheduled_ir get_scheduled_ir is_compiled",
         MULTI_DEVICE: "get_output_shardings",
     }
 )

@@ -64,25 +64,28 @@ def torch_type(dtype: DataType) -> torch.dtype:
     return _TORCH_TYPES[dtype]
 
 
-def _level(dtype: torch.dtype) -> int:
+def level(dtype: torch.dtype) -> int:
     return "bif".index(dtypes.kind(dtype))
 
 
 def _wider(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     if a != b and a in dtypes.NARROW_FLOATS and b in dtypes.NARROW_FLOATS:
         return torch.float32
-    return max(a, b, key=lambda dtype: (_level(dtype), dtype.itemsize))
+    return max(a, b, key=lambda dtype: (level(dtype), dtype.itemsize))
 
 
 def common_type(*operands: Value) -> torch.dtype:
     """As in torch, 0-d tensors and then scalars count only if they are of a higher kind. But a scalar then
-    brings its own type, so an Int tensor times 0.5 is a Double tensor."""
+    brings its own type, so an Int tensor times 0.5 is a Double tensor. Beside any other type, a scalar of a
+    half type counts as a Float."""
+    if len({x.dtype for x in operands}) == 1:
+        return operands[0].dtype
     groups = (
         [x.dtype for x in operands if x.ndim],
         [x.dtype for x in operands if not x.ndim and not x.is_number],
-        [x.dtype for x in operands if x.is_number],
+        [dtypes.compute_dtype(x.dtype) for x in operands if x.is_number],
     )
-    return max((reduce(_wider, group) for group in groups if group), key=_level)
+    return max((reduce(_wider, group) for group in groups if group), key=level)
 
 
 def rounded(x: Value, dtype: torch.dtype) -> Value:

@@ -11,7 +11,7 @@ from minifuser.nvfuser.arguments import Check, check_tensor
 from minifuser.nvfuser.datatypes import DATA_TYPES, DataType, torch_type
 from minifuser.nvfuser.missing import COMPLEX, FP4, look_up, stand_ins
 from minifuser.nvfuser.operators import OPS, REDUCTIONS
-from minifuser.nvfuser.record import Fusion, Statement, Val
+from minifuser.nvfuser.record import Fusion, Statement, TensorView, Val
 
 _MISSING_OPS = stand_ins(
     {
@@ -50,6 +50,12 @@ def _as_list_of_dims(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tup
     return args, kwargs
 
 
+def _without_bias_and_mask(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Thunder, and scripts from before `sdpfa_fwd` had those two, give its scalars right after `value`."""
+    has_scalars = any(not (x is None or isinstance(x, TensorView)) for x in args[3:5])
+    return (*args[:3], None, None, *args[3:]) if has_scalars else args
+
+
 def _for_op(argument: Any) -> Any:
     if isinstance(argument, list):
         return list(map(_for_op, argument))
@@ -62,6 +68,8 @@ def _statement(name: str, arguments: dict[str, Any], result: Any) -> Statement:
     """One spelling for equal calls, as in nvFuser: handles come first, and defaults are left out."""
     if "dims" in arguments:
         arguments["dims"] = [wrap_dim(dim, arguments["arg"].ndim) for dim in arguments["dims"]]
+    if "dim" in arguments and "arg" in arguments:
+        arguments["dim"] = wrap_dim(arguments["dim"], arguments["arg"].ndim)
     if name in ("sum", "prod"):
         arguments["dtype"] = DATA_TYPES[result.dtype]
     positional: list[Any] = []
@@ -82,6 +90,8 @@ def call_op(fusion: Fusion, name: str, /, *args: Any, **kwargs: Any) -> Any:
     signature, parameters = _parameters(name)
     if name in REDUCTIONS:
         args, kwargs = _as_list_of_dims(args, kwargs)
+    elif name == "sdpfa_fwd":
+        args = _without_bias_and_mask(args)
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:

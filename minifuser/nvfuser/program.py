@@ -92,7 +92,8 @@ class Program:
         except (RuntimeError, TypeError, AttributeError, IndexError):
             self._check(inputs)  # it names a bad input by its place in the call, not in some step
             raise
-        return [slots[n] for n in self._outputs]
+        outputs = [slots[n] for n in self._outputs]
+        return [x.detach() if x.requires_grad else x for x in outputs]  # one may be an input
 
     def _check(self, inputs: Sequence[Any]) -> None:
         self._rules.check(inputs)

@@ -59,6 +59,7 @@ def test_no_gradient_is_recorded_and_nothing_warns():
         outputs += define(lambda fd, x: [fd.ops.matmul(x, t := fd.ops.permute(x, [1, 0])), t], [x]).execute(
             [x]
         )
+        outputs += define(lambda fd, x: [x, fd.ops.cast(x, DataType.Float)], [x]).execute([x])
     assert not any(output.requires_grad for output in outputs) and torch.is_grad_enabled()
 
 
@@ -165,6 +166,11 @@ def test_equal_definitions_share_an_executor():
     assert decorated(scaled, [X, 1.0]).fec is decorated(scaled, [X, 2.0]).fec and decorated.num_fusions() == 1
 
 
+def test_a_dim_is_one_definition_from_either_end():
+    from_left, from_right = (define(lambda fd, x, dim=dim: fd.ops.cumsum(x, dim), [X]) for dim in (1, -1))
+    assert repr(from_left) == repr(from_right)
+
+
 def test_validate_notices_a_wrong_output():
     fd = define(scaled, [X, 2.0])
     fd.validate([X, 2.0], [X * 2])
@@ -217,6 +223,7 @@ BAD_CALLS = [
     (mf.GraphError, "size of dim 0", lambda fd, x: fd.ops.squeeze(fd.define_tensor([3]), [0])),
     (mf.GraphError, "at least one dim", lambda fd, x: fd.ops.sum(x, [])),
     (mf.GraphError, "result of pad", lambda fd, x: fd.ops.cat([x, x], 0, True)),
+    (mf.GraphError, "can hold", lambda fd, x: fd.ops.pad(fd.ops.cast(x, DataType.Int), [1, 1], 0.5)),
     (mf.GraphError, "any number but 0", lambda fd, x: fd.ops.iota(3, 1, 0)),
     (mf.GraphError, "floating-point", lambda fd, x: fd.ops.normal(0, 1, [2], dtype=DataType.Int)),
     (mf.GraphError, "both rng_seed", lambda fd, x: fd.ops.uniform(0, 1, [2], rng_seed=1)),
@@ -236,6 +243,7 @@ BAD_CALLS = [
     (Unsupported, "manual schedules", lambda fd, x: fd.sched.inline_most()),
     (Unsupported, "manual schedules", lambda fd, x: fd.manual_execute([X])),
     (Unsupported, "multi-device", lambda fd, x: nvfuser.multidevice.DeviceMesh([0])),
+    (Unsupported, "IR", lambda fd, x: nvfuser.translate_fusion(fd.fusion)),
     (Unsupported, "profiler", lambda fd, x: nvfuser.PythonProfiler()),
     (NotImplementedError, "is empty", lambda fd, x: fd.execute([X])),
     (NotImplementedError, "not built yet", lambda fd, x: FusionDefinition().execute([X])),

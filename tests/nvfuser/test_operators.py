@@ -263,6 +263,26 @@ def test_types_are_those_of_nvfuser(op, operands, expected):
         assert getattr(fd.ops, op)(*handles).dtype() is DataType[expected]
 
 
+def test_labels_that_pass_beside_a_half_scalar_still_index():
+    def fn(fd, scores, labels):
+        known = fd.ops.where(fd.ops.ge(labels, 0), labels, fd.define_scalar(0, DataType.BFloat16))
+        column = fd.ops.broadcast_in_dim(known, [3, 1], [-2])
+        picked = [op(scores, column, 1) for op in (fd.ops.take_along_axis, fd.ops.gather)]
+        return known, picked, fd.ops.index_select(scores, known, 1), fd.ops.scatter(scores, column, 9.0, 1)
+
+    scores, index = randn(3, 1000, dtype=torch.bfloat16), torch.tensor([999, 0, 257])  # bf16 has no 257
+    picked, placed = scores.gather(1, index[:, None]), scores.scatter(1, index[:, None], 9.0)
+    outputs = evaluated(fn, scores, torch.tensor([999, -100, 257]))
+    assert_close(outputs, [index.float(), picked, picked, scores[:, index], placed], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dim", "shape"), [(0, (2, 1, 1)), (-2, (1, 2, 1)), (2, (1, 1, 1))])
+def test_index_select_takes_its_index_as_nvfuser_prints_it(dim, shape):
+    index = torch.tensor([2, 0])[: math.prod(shape)]
+    outputs = evaluated(lambda fd, x, index: fd.ops.index_select(x, index, dim), X, index.view(shape))
+    assert_close(outputs, X.index_select(dim, index))
+
+
 def test_a_half_value_is_rounded_wherever_it_has_that_type():
     x = randn(4, 64, dtype=torch.bfloat16)
 
@@ -349,6 +369,13 @@ def test_attention_and_its_gradients(shape):
     expected = output, sums, torch.autograd.grad(output, wide, grad.cpu().double())
     assert_close(outputs, expected, check_dtype=False, rtol=0, atol=1e-2)
     assert [x.dtype for x in outputs[:3]] == [torch.float16, torch.float32, torch.float16]
+
+
+def test_attention_takes_its_scalars_where_thunder_puts_them():
+    *inputs, _ = heads(2, 6, 3, 8)
+    by_place = define(lambda fd, *x: fd.ops.sdpfa_fwd(*x, 0.1, True, 0.3), inputs)
+    by_name = define(lambda fd, *x: fd.ops.sdpfa_fwd(*x, dropout_p=0.1, is_causal=True, scale=0.3), inputs)
+    assert repr(by_place) == repr(by_name)
 
 
 def test_attention_with_a_bias_and_a_mask_keeps_the_layout_of_the_query():

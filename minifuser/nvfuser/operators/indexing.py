@@ -11,15 +11,17 @@ from minifuser.errors import GraphError
 from minifuser.ir import primitives, sizes
 from minifuser.ir.value import Value
 from minifuser.nvfuser.arguments import Flag, Int, Operand, Scalar, Scalars, Tensor, Tensors
-from minifuser.nvfuser.datatypes import common_type, rounded
+from minifuser.nvfuser.datatypes import common_type, level, rounded
 from minifuser.nvfuser.leaves import in_torch, marked, size_of
-from minifuser.nvfuser.operators.views import shape_of
+from minifuser.nvfuser.operators.views import shape_of, squeeze
 from minifuser.ops.checks import axis, integral, widen
 from minifuser.ops.creation import positions
 from minifuser.ops.gathers import take
 
 
 def pad(arg: Tensor, pad_widths: Scalars, value: Operand | None = None) -> Value:
+    if value is not None and level(value.dtype) > level(arg.dtype):
+        raise GraphError(f"pad: value: expected one that {arg.dtype} can hold, got a {value.dtype}")
     return marked(ops.pad(arg, shape_of(pad_widths), value=value), is_padded=True)
 
 
@@ -32,6 +34,11 @@ def cat(tensors: Tensors, dim: Int = 0, manual_padding: Flag = False) -> Value:
     return rounded(reduce(ops.add, map(widen, tensors)), common_type(*tensors))
 
 
+def _whole(index: Value) -> Value:
+    """Thunder's cross entropy indexes with labels that `where` has made floats."""
+    return primitives.convert(index, torch.int64) if index.dtype.is_floating_point else index
+
+
 def select(arg: Tensor, index: Operand, dim: Int) -> Value:
     if index.is_number:
         return ops.select(arg, dim, size_of(index))
@@ -41,11 +48,15 @@ def select(arg: Tensor, index: Operand, dim: Int) -> Value:
 
 
 def index_select(arg: Tensor, index: Tensor, dim: Int) -> Value:
-    return ops.index_select(arg, dim, index)
+    """nvFuser prints `index` with the rank of `arg`, and a size of 1 in each other dim."""
+    if index.ndim == arg.ndim > 1:
+        others = [n for n in range(arg.ndim) if n != axis(arg, dim, "index_select")]
+        index = squeeze(index, others) if all(index.shape[n] == 1 for n in others) else index
+    return ops.index_select(arg, dim, _whole(index))
 
 
 def gather(arg: Tensor, index: Tensor, dim: Int) -> Value:
-    return ops.gather(arg, dim, index)
+    return ops.gather(arg, dim, _whole(index))
 
 
 def take_along_axis(arg: Tensor, index: Tensor, dim: Int) -> Value:
@@ -55,11 +66,11 @@ def take_along_axis(arg: Tensor, index: Tensor, dim: Int) -> Value:
         raise GraphError(f"take_along_axis: index: expected {arg.ndim} dims, got {index.ndim}")
     shape = tuple(map(sizes.broadcast, zip(arg.shape, index.shape, strict=True)))
     arg, index = (primitives.expand(x, primitives.with_size(shape, dim, x.shape[dim])) for x in (arg, index))
-    return ops.gather(arg, dim, index)
+    return gather(arg, index, dim)
 
 
 def scatter(arg: Tensor, index: Tensor, src: Operand, dim: Int) -> Value:
-    return ops.scatter(arg, dim, index, rounded(src, arg.dtype))
+    return ops.scatter(arg, dim, _whole(index), rounded(src, arg.dtype))
 
 
 def triu(arg: Tensor, diagonal: Int = 0) -> Value:

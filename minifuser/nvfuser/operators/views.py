@@ -38,13 +38,13 @@ def expand(arg: Tensor, shape: Scalars) -> Value:
 
 def broadcast_in_dim(arg: Tensor, shape: Scalars, broadcast_dims: Ints) -> Value:
     """`broadcast_dims` has the place in `shape` of each dim of `arg`."""
-    dims = range(len(shape))
-    if len(broadcast_dims) != arg.ndim or list(broadcast_dims) != [x for x in dims if x in broadcast_dims]:
+    dims, places = range(len(shape)), [x + len(shape) if x < 0 else x for x in broadcast_dims]
+    if len(places) != arg.ndim or places != [x for x in dims if x in places]:
         raise GraphError(
             f"broadcast_in_dim: broadcast_dims: expected {arg.ndim} rising dims below {len(shape)}, "
             f"got {broadcast_dims}"
         )
-    return expand(broadcast(arg, [dim not in broadcast_dims for dim in dims]), shape)
+    return expand(broadcast(arg, [dim not in places for dim in dims]), shape)
 
 
 def reshape(arg: Tensor, new_shape: Scalars) -> Value:

@@ -26,6 +26,9 @@ from minifuser.specialize.signature import Entries
 
 _OWN_ATTRIBUTES = ("_tuning", "_bridge", "_executor", "_portable", "_views")
 
+# Dynamo would otherwise trace the compiler. Unlike `torch.compiler.disable`, this does not import it.
+_run_between_graphs = torch._disable_dynamo(Executor.run)
+
 
 class FusionKernelRuntime:
     def __init__(self, runtime: Runtime, rules: InputRules) -> None:
@@ -127,6 +130,8 @@ class FusionExecutorCache:
         )
 
     def runFusionWithInputs(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        if is_dynamo_compiling():
+            return _run_between_graphs(self._executor, inputs)
         return self._executor.run(inputs)
 
     def getMostRecentKernelRuntime(self) -> FusionKernelRuntime:

@@ -69,6 +69,13 @@ def test_another_executor_is_traced_again():
     assert_close(traced(x), ((x + 1) * block.weight + block.bias).tanh())
 
 
+def test_a_call_with_no_gradients_runs_between_graphs():
+    x = values(5, 8)
+    executor = executor_for(lambda x: x * 2, [x])
+    torch._dynamo.reset()
+    assert_close(torch.compile(lambda x: executor.runFusionWithInputs([x])[0], backend="eager")(x), x * 2)
+
+
 def _export(block):
     return torch.export.export(block, (values(5, 8),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
 

@@ -44,10 +44,23 @@ def with_seeds(fusion: Fusion) -> Fusion:
     with FusionGuard(Fusion()):
         seeds = makeConcreteTensor([len(draws)], torch.int64)
     seeded = {draw: primitives.seeded_random(seeds[n], draw.shape) for n, draw in enumerate(draws)}
-    values = rebuilt([x.value for x in fusion.outputs] + [x.value for x in fusion.updates], seeded)
+    return _with_inputs(fusion, [*fusion.inputs, seeds], seeded)
+
+
+def without_reals(fusion: Fusion) -> Fusion:
+    """Its float scalars come from 0-d fp64 tensors, after its other inputs."""
+    reals = [x for x in fusion.inputs if x.op == "scalar" and x.dtype.is_floating_point]
+    tensors = {x: tensor_like(x, torch.float64) for x in reals}
+    numbers = {x: primitives.as_number(primitives.convert(tensors[x], x.dtype)) for x in reals}
+    return _with_inputs(fusion, [*(x for x in fusion.inputs if x not in tensors), *tensors.values()], numbers)
+
+
+def _with_inputs(fusion: Fusion, inputs: list[Value], replacements: Mapping[Value, Value]) -> Fusion:
+    values = rebuilt([x.value for x in fusion.outputs] + [x.value for x in fusion.updates], replacements)
     outputs = [(value, x.dim_order) for value, x in zip(values, fusion.outputs, strict=False)]
-    updates = [(value, x.position) for value, x in zip(values[len(outputs) :], fusion.updates, strict=True)]
-    return assembled(Graph([*fusion.inputs, seeds], outputs, updates))
+    positions = {x: position for position, x in enumerate(inputs)}
+    written = (positions[fusion.inputs[x.position]] for x in fusion.updates)
+    return assembled(Graph(inputs, outputs, list(zip(values[len(outputs) :], written, strict=True))))
 
 
 def without_writes(fusion: Fusion) -> Fusion:

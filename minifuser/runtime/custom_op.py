@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from minifuser.autodiff.passes import refuse_lost_gradients
-from minifuser.autodiff.rebuilding import with_seeds, without_writes
+from minifuser.autodiff.rebuilding import with_seeds, without_reals, without_writes
 from minifuser.bounded import MAX_SIGNATURES, remember
 from minifuser.errors import InputError
 from minifuser.ir.encoding import Graph, encode
@@ -53,9 +53,16 @@ def _pure(bridge: Bridge) -> Bridge:
     return Bridge(without_writes(with_seeds(bridge.executor.fusion)), bridge.make)
 
 
+@lru_cache(MAX_GRAPHS)
+def _taking_tensors(bridge: Bridge) -> Bridge:
+    return Bridge(without_reals(bridge.executor.fusion), bridge.make)
+
+
 def _unpacking(kernel: Callable[[Bridge, list[Any]], Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
     def unpacked(graph: str, options: str, *by_kind: Any) -> list[Tensor]:
         bridge = bridge_of(graph, options)
+        if "f" in bridge.portable.kinds and not by_kind[2]:
+            bridge = _taking_tensors(bridge)
         return list(kernel(bridge, in_order(bridge.portable.kinds, *by_kind)))
 
     return unpacked

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from minifuser.bounded import remember
@@ -27,7 +28,7 @@ from minifuser.specialize.signature import Entries
 _OWN_ATTRIBUTES = ("_tuning", "_bridge", "_executor", "_portable", "_views")
 
 # Dynamo would otherwise trace the compiler. Unlike `torch.compiler.disable`, this does not import it.
-_run_between_graphs = torch._disable_dynamo(Executor.run)
+_run_between_graphs = _disable_dynamo(Executor.run)
 
 
 class FusionKernelRuntime:

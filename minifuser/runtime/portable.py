@@ -42,7 +42,7 @@ def sorted_by_kind(kinds: str, inputs: Sequence[Any]) -> tuple[list[Any], list[A
         if kind == "t":
             tensors.append(given)
         elif kind == "f":
-            reals.append(float(given))
+            reals.append(torch.sym_float(given))
         else:
             integers.append(int(given) if isinstance(given, bool) else given)
     return tensors, integers, reals
@@ -55,9 +55,22 @@ def in_order(kinds: str, tensors: Sequence[Any], integers: Sequence[Any], reals:
     return [next(pending[kind]) for kind in kinds]
 
 
+def _varies(real: Any) -> bool:
+    """Whether the trace is to serve other values of it too. To Dynamo, a symbolic float is a `float`."""
+    if not torch.compiler.is_dynamo_compiling():
+        return isinstance(real, torch.SymFloat)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(real)
+
+
 def call_op(portable: Portable, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-    """The op writes nothing: the new values of written inputs are its last results."""
+    """The op writes nothing: the new values of written inputs are its last results. Its reals are constants.
+    If one varies, all come as 0-d tensors after the others: a product is what keeps a float symbolic."""
     tensors, integers, reals = sorted_by_kind(portable.kinds, inputs)
+    if tensors and any(_varies(real) for real in reals):
+        one = next((x for x in tensors if not x.is_cpu), tensors[0]).new_ones((), dtype=torch.float64)
+        tensors, reals = tensors + [one * real for real in reals], []
     results = torch.ops.minifuser.fusion.default(portable.graph, portable.options, tensors, integers, reals)
     returned = len(results) - len(portable.written)
     for place, position in enumerate(portable.written):

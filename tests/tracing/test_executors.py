@@ -69,6 +69,20 @@ def test_another_executor_is_traced_again():
     assert_close(traced(x), ((x + 1) * block.weight + block.bias).tanh())
 
 
+@pytest.mark.parametrize("trace", [strict, pytest.param(inductor, marks=slow)])
+def test_floats_that_change_are_not_traced_again(trace):
+    def formula(scale, x, shift):
+        return (x * scale + shift) ** 2
+
+    executor = executor_for(formula, [0.5, values(5, 8), 0.5])
+    traced = trace(lambda x, scale: executor(scale, x, x.shape[0] ** -0.5)[0])
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for rows in (5, 6, 7):
+            inputs = [values(rows, 8, grad=True), rows / 10]
+            expected = results_and_gradients(lambda x, scale: formula(scale, x, len(x) ** -0.5), inputs)
+            assert_close(results_and_gradients(traced, inputs), expected)
+
+
 def test_a_call_with_no_gradients_runs_between_graphs():
     x = values(5, 8)
     executor = executor_for(lambda x: x * 2, [x])

@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from types import (
@@ -18,6 +18,7 @@ from types import (
     EllipsisType,
     FunctionType,
     MethodDescriptorType,
+    MethodType,
     NoneType,
     WrapperDescriptorType,
 )
@@ -156,6 +157,8 @@ def _target(node: Node) -> str:
         raise NoKey(f"it calls the module {target}")
     if node.op == "call_method" and not _is_torchs(getattr(Tensor, target, None)):
         raise NoKey(f"it calls the method {target}")
+    if node.op == "call_method":
+        _check_callees(getattr(Tensor, target), set())
     if node.op != "call_function":
         return str(target)
     if isinstance(target, HigherOrderOperator):
@@ -170,7 +173,20 @@ def _target(node: Node) -> str:
         return str(target)
     if target not in _SWITCHES:
         check_node_safe(node)
+    _check_callees(target, set())
     return f"{target.__module__}.{target.__qualname__} {target.__name__}"
+
+
+def _check_callees(function: Any, seen: set[str]) -> None:
+    """Dynamo does not look into torch's own Python, which may call a function that a user has replaced."""
+    if not isinstance(function, FunctionType):
+        return
+    for name in set(function.__code__.co_names) - seen:
+        seen.add(name)
+        for callee in (vars(space).get(name) for space in (torch, torch.nn.functional, Tensor)):
+            if isinstance(callee, FunctionType | MethodType | partial) and not _is_torchs(callee):
+                raise NoKey(f"torch's {name} has been replaced")
+            _check_callees(callee, seen)
 
 
 def _is_torchs(function: Any) -> bool:

@@ -156,6 +156,15 @@ def test_a_graph_that_calls_a_users_python_has_no_key(function):
     assert key_of(function, x=values(4, 4, grad=True)) is None
 
 
+def test_a_function_of_torchs_that_calls_a_replaced_one_has_no_key(monkeypatch):
+    def norm(x, y):
+        return torch.nn.functional.layer_norm(x, [4])
+
+    assert key_of(norm)
+    monkeypatch.setattr(torch, "layer_norm", lambda x, *_: x * 2)
+    assert key_of(norm) is None and key_of()
+
+
 def test_a_subclass_has_no_key():
     assert key_of(x=TwoTensor(values(4, 4), values(4, 4))) is None
 

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from minifuser.diagnostics.explanation import Explanation, bytes_moved
 from minifuser.options import default
+from minifuser.runtime.inputs import byte_reach
+from minifuser.specialize.signature import VECTOR_BYTES
 from minifuser.tracing.dynamo.origins import GraphBreak, SourceLine, noting_graph_breaks, source_lines
 
 if TYPE_CHECKING:
@@ -195,4 +197,13 @@ def _stand_in(argument: torch.Tensor) -> torch.Tensor:
     parameters may want their gradients, or look them up, so they stay."""
     if argument.is_leaf and (isinstance(argument, torch.nn.Parameter) or argument.grad is not None):
         return argument
-    return argument.detach().requires_grad_(argument.requires_grad).clone()
+    x = argument.detach().requires_grad_(argument.requires_grad)
+    copy = x.clone()
+    if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or not x.numel():
+        return copy
+    offset = x.storage_offset() % VECTOR_BYTES
+    if (copy.stride(), 0) == (x.stride(), offset):
+        return copy
+    # Gaps, repeats and alignment all change the kernels.
+    memory = x.detach().as_strided([offset + byte_reach(x) // x.itemsize], [1], x.storage_offset() - offset)
+    return memory.requires_grad_(x.requires_grad).clone().as_strided(x.shape, x.stride(), offset)

@@ -273,3 +273,14 @@ def test_meta_tensors_take_no_memory():
     x = torch.empty(1 << 24, 1 << 16, device="meta")
     (group,) = mf.explain(torch.neg, x).groups
     assert group.bytes_moved == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_arguments_keep_their_gaps_repeats_and_alignment(grad):
+    x = torch.ones(100, 64, requires_grad=grad)
+    for view in (x[:, 1:33], x[:1].expand(9, 64), x.flatten()[1:]):
+        report = mf.explain(lambda x: x + 1, view)
+        (entry,) = report.groups[0]._call.signature[0]
+        assert (entry.strides, entry.misalignment) == (view.stride(), view.data_ptr() % 16)
+    mf.explain(lambda x: x.add_(1), x.detach()[:, 1:33])
+    assert x.eq(1).all()

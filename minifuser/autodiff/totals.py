@@ -27,9 +27,15 @@ def _backwards(function: str, x: Value, dim: int) -> Value:
     return flip(scan(flip(x, dim), function, dim), dim)
 
 
+def _again(node: Value) -> Value:
+    """An extreme that is not saved. A tracer may compute the operand again with other roundings, and then no
+    element would equal the saved one."""
+    return Value(node.op, node.operands, node.shape, node.dtype, node.attrs)
+
+
 def _extreme(g: Value, node: Value) -> Value:
     """Equal extremes share the gradient."""
-    is_extreme = convert(node.operands[0] == node, g.dtype)
+    is_extreme = convert(node.operands[0] == _again(node), g.dtype)
     return g * reciprocal(reduce_dims("sum", is_extreme, node.attrs["dims"])) * is_extreme
 
 
@@ -63,7 +69,7 @@ def _cumprod(g: Value, node: Value) -> Value:
 
 def _running_extreme(g: Value, node: Value) -> Value:
     x, dim = node.operands[0], node.attrs["dim"]
-    return scattered(g, place_of_extreme(x, node, dim), dim, x.shape)
+    return scattered(g, place_of_extreme(x, _again(node), dim), dim, x.shape)
 
 
 def _logcumsumexp(g: Value, node: Value) -> Value:

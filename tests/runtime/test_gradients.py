@@ -126,6 +126,16 @@ def test_only_what_is_needed_is_computed():
     assert x.grad.tolist() == [2] * 4 and y.grad is None
 
 
+def test_extremes_are_found_in_an_input_that_was_computed_again_with_other_roundings():
+    def formula(m, x):
+        return m.amax(x, 1, True) + m.cummax(x, 1)[0]
+
+    x = leaf(3, 5)
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: y + 1e-9 if y is x else y, lambda y: y):
+        (output,) = evaluated(build(lambda x: formula(mf, x), [x]))(x)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (output, formula(torch, x))))
+
+
 def test_a_gradient_with_no_memory():
     x = leaf(3)
     evaluated(build(lambda x: x * x, [x]))(x)[0].sgn().sum().backward()

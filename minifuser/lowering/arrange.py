@@ -173,7 +173,13 @@ def _split_pointwise(body: Body, votes: Counter[Axis], facts: Facts) -> Body:
     gathering = gathering_axes(body.scalars)
     others = [axis for axis in body.axes if axis not in gathering]
     sharing = sizes.product(axis.extent for axis in others)
-    if inner in gathering and len(votes) == 1 and not facts.less(sharing, MIN_SHARING_COLUMNS):
+    is_copy = odd and sum(x.op == "load" for x in body.large_accesses) == 1  # shifted stores gain it more
+    if (
+        inner in gathering
+        and len(votes) == 1
+        and not is_copy
+        and not facts.less(sharing, MIN_SHARING_COLUMNS)
+    ):
         return body.with_axes((), (axis for axis in body.axes if axis in gathering), others)
     if len(votes) > 1 or odd:
         return body.with_axes((), (axis for axis in body.axes if axis is not inner), [inner])

@@ -288,7 +288,7 @@ def test_a_norm_that_transposes_its_rows_takes_a_second_kernel_if_no_bundle_fits
 
 def test_a_bundles_total_that_no_row_changes():
     def centred(ops, x):
-        spread = ops.sigmoid(x[:, None] + ops.full([1, 4, 1], 0.0, dtype=x.dtype))
+        spread = ops.sigmoid((mf.expand if ops is mf else torch.Tensor.expand)(x[:, None], [-1, 4, -1]))
         return ops.sum((spread - ops.mean(spread * spread)) * spread, (0, 2))
 
     check(lambda x: centred(mf, x), lambda x: centred(torch, x), [randn(40, 12, dtype=torch.float64)])

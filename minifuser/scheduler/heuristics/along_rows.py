@@ -33,6 +33,7 @@ from minifuser.specialize.signature import VECTOR_BYTES
 POINTWISE_ITEMS = 4  # more only make fewer blocks
 MAX_ITEM_BYTES = 400  # of loads: they leave a thread registers to compute in
 MANY_SKIPPING = 8  # such loads take an element each, so a thread's vector only spreads them over more sectors
+FEW_SKIPPING, SKIPPING_ITEMS = 4, 8  # the same for narrow loads, of which a thread then needs more in flight
 RESAMPLED_LOADS = 100  # of a thread; each takes a register
 HEAVY_OPS, HEAVY_ITEMS = 2, 3  # with so many costly ops, a thread has work while its later loads arrive
 SPAN_ITEMS = 28  # elements of a row for each thread: enough to hide the block's two barriers
@@ -76,6 +77,9 @@ def pointwise(problem: Problem, device: DeviceModel) -> Iterator[Schedule]:
         yield base.split(lanes=SMALL_BLOCK, items=2, vector=vector)
     count = base.vectors_in(problem.width)
     fills_device = problem.rows * count >= device.sms * device.threads_per_sm
+    only_skips = len(skipping) == len(traits.streamed) >= FEW_SKIPPING and skipping[0].itemsize < WORD_BYTES
+    if only_skips and fills_device and base.mover != Shifted() and problem.rows == 1:
+        yield base.split(lanes=threads, items=SKIPPING_ITEMS, vector=1)
     items = clamp(items_in_flight(traits, base) // 2, 1, POINTWISE_ITEMS) if fills_device else 1
     is_heavy = traits.costly >= HEAVY_OPS and HEAVY_ITEMS * item_bytes(traits.streamed, base) <= LOADED_BYTES
     if fills_device and is_heavy and vector_bytes(traits, base) == VECTOR_BYTES:

@@ -27,12 +27,12 @@ from minifuser.tracing.aten.totals import cut_after_totals, cut_into_laps, is_to
 
 def batch_regions(graph: Graph, steps: Sequence[Node | Region]) -> list[Node | Region]:
     """The regions of a batch follow each other, and have the same number in `batch`."""
+    steps = [x for step in steps for x in (cut_after_totals(step) if isinstance(step, Region) else [step])]
     memory = bases(graph)
     batched: list[Node | Region] = []
     for _, run in itertools.groupby(steps, type):
         neighbours = list(run)
-        regions = (x for step in neighbours if isinstance(step, Region) for x in cut_after_totals(step))
-        pieces = [x for region in regions for x in _split(region, memory)]
+        pieces = [x for step in neighbours if isinstance(step, Region) for x in _split(step, memory)]
         batched += [] if pieces else neighbours
         for wave in _independent(pieces, memory):
             alike, others = _partition(wave)

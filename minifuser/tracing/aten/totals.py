@@ -3,12 +3,17 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
+from minifuser.ir.dtypes import NARROW_FLOATS
+from minifuser.tracing.aten.edits import insert
 from minifuser.tracing.aten.nodes import is_single, is_view, traced, writes
 from minifuser.tracing.aten.recipes import cone, is_pointwise
 from minifuser.tracing.aten.regions import MAX_JOINT_UPDATES, MIN_ALIKE, Region
+
+_CONVERT = torch.ops.prims.convert_element_type.default  # it does not round
 
 
 def is_total(node: Node) -> bool:
@@ -30,11 +35,11 @@ def _first_totals(region: Region) -> list[Node]:
 def cut_into_laps(piece: Region) -> list[Region]:
     """For a piece of a batch that uses its own totals, as LAMB does: a kernel with one lap can share its
     launch with tensors of other sizes."""
-    if totals := _first_totals(piece):
-        first, rest = _cut(piece, totals)
-        if not all(map(is_single, rest.nodes)):
-            return [first, *cut_into_laps(rest)]
-    return [piece]
+    totals = _first_totals(piece)
+    if not totals or all(map(is_single, _cut(piece, totals)[1].nodes)):
+        return [piece]
+    first, rest = _cut(*_widened(piece, totals))
+    return [first, *cut_into_laps(rest)]
 
 
 def cut_after_totals(region: Region) -> list[Region]:
@@ -47,6 +52,8 @@ def cut_after_totals(region: Region) -> list[Region]:
     repeats_work = any(not is_single(x) and not is_view(x) for x in set(first.nodes) & set(rest.nodes))
     if repeats_work and len(totals) <= MAX_JOINT_UPDATES:
         return [region]
+    region, totals = _widened(region, totals)
+    first, rest = _cut(region, totals)
     sources: dict[Node, set[Node]] = {x: {x} for x in totals}
     for node in rest.nodes:
         found = set[Node]().union(*(sources.get(x, ()) for x in node.all_input_nodes))
@@ -54,7 +61,26 @@ def cut_after_totals(region: Region) -> list[Region]:
     large = (x for x in rest.nodes if not is_single(x))
     common = {x for node in large for x in node.all_input_nodes if len(sources.get(x, ())) == MIN_ALIKE}
     numbers = [x for x in rest.nodes if x in common and is_single(x) and not is_view(x)]
-    return [x for x in (first, *_cut(rest, numbers)) if x.nodes]
+    return [x for x in (first, *_cut(*_widened(rest, numbers))) if x.nodes]
+
+
+def _widened(region: Region, numbers: Collection[Node]) -> tuple[Region, list[Node]]:
+    """Has the readers of each half number take it by way of fp32, and gives those to store. So a cut rounds
+    nothing, and a sum of squares does not overflow."""
+    inside, outputs = set(region.nodes), set(region.outputs)
+    detours: dict[Node, list[Node]] = {}
+    for x in numbers:
+        # PyTorch may take the views of an output too.
+        readers = [y for y in x.users if y in inside and not (x in outputs and is_view(y))]
+        if readers and (fake := traced(x)).dtype in NARROW_FLOATS and x not in region.rounded:
+            wide = insert(x, _CONVERT, x, torch.float32)
+            narrow = insert(x, _CONVERT, wide, fake.dtype)
+            wide.prepend(x)
+            detours[x] = [wide, narrow]
+            for reader in readers:
+                reader.replace_input_with(x, narrow)
+    nodes = [y for x in region.nodes for y in (x, *detours.get(x, ()))]
+    return replace(region, nodes=nodes), [detours.get(x, [x])[0] for x in numbers]
 
 
 def _cut(region: Region, results: Collection[Node]) -> tuple[Region, Region]:

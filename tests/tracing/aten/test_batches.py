@@ -165,6 +165,18 @@ def test_the_totals_of_many_tensors_are_one_launch(step, most):
     assert launches_of(strict(step), step, [tensors(0, SHAPES * 3)]) <= most
 
 
+@pytest.mark.parametrize("is_joint", [True, False])
+def test_half_totals_are_not_rounded_between_launches(is_joint):
+    def step(xs):
+        squares = [x.square().sum() for x in xs]
+        for x, own in zip(xs, squares, strict=True):
+            x.div_((sum(squares) / len(xs) if is_joint else own).sqrt())
+
+    xs = [torch.full((64,), 64.0, dtype=torch.float16, device=DEVICE) for _ in range(7)]
+    strict(step)(xs)
+    assert all((x == 1 / 8).all() for x in xs)
+
+
 def test_counts_are_updated_in_one_launch():
     def step(counts):
         for count in counts:

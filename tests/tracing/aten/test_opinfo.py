@@ -36,6 +36,7 @@ TORCH_OPS = """
     softmax.with_dtype split split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh tile
     transpose tril triu true_divide trunc unbind unflatten unsqueeze var var_mean view where xlogy zeros
     zeros_like bucketize cummax cummin cumprod cumsum logcumsumexp erfinv lgamma topk unfold unfold_copy
+    __getitem__ index_add index_copy index_fill index_put scatter scatter_add
 """
 FUNCTIONAL_OPS = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu
@@ -81,12 +82,19 @@ def samples_of(name, dtype):
 
 
 def is_claimed(name, sample):
-    """Left to PyTorch: complex numbers, other devices, an embedding's sparse gradients and `max_norm`."""
+    """Left to PyTorch: complex numbers, other devices, an embedding's sparse gradients and `max_norm`,
+    and what has a size that depends on data: a read at a mask, and the gradient of `index_fill`'s value."""
     if torch.device(sample.kwargs.get("device") or DEVICE).type != DEVICE:
         return False
     leaves = tree_leaves([sample.input, sample.args, sample.kwargs])
     dtypes = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", torch.bool) for x in leaves]
     if any(isinstance(x, complex) for x in leaves) or any(getattr(x, "is_complex", False) for x in dtypes):
+        return False
+    if name in ("__getitem__", "index_put") and any(
+        torch.is_tensor(x) and x.dtype == torch.bool for x in tree_leaves(sample.args[0])
+    ):
+        return False
+    if name == "index_fill" and getattr(sample.args[-1], "requires_grad", False):
         return False
     return not (name == "nn.functional.embedding" and {"max_norm", "sparse"} & set(sample.kwargs))
 

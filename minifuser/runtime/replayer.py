@@ -118,17 +118,17 @@ class Replayer:
         self._lock = threading.RLock()
         # A hook may free what is saved, or read it on another stream. So it gets copies, and no loans.
         self._under_hooks = None
-        if facts.first_saved is not None:
+        if facts.first_saved is not None and not facts.obstacle:
             copying = facts._replace(first_saved=None)
             self._under_hooks = Replayer(partial(_with_seeds_on_device, run, facts.saved_seeds), copying)
 
     def __call__(self, arguments: list[Any]) -> Any:
+        if self._under_hooks and has_saved_tensor_hooks():  # first, so that runs without a graph save alike
+            return self._under_hooks(arguments)
         if self._obstacle:
             return self._run_plain(arguments, self._obstacle)
         if is_intercepted() or torch.cuda.is_current_stream_capturing():
             return self._run(arguments)
-        if self._under_hooks and has_saved_tensor_hooks():
-            return self._under_hooks(arguments)
         with self._lock:
             layout = self._recent
             results = self._replay(layout, arguments) if layout and layout.accepts(arguments) else None

@@ -141,8 +141,13 @@ def test_probabilities_and_their_class_weights_have_gradients(reduction):
 @without_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(dtype):
+    def in_fp32(x, w, b, target, weight, **settings):
+        """As on the CPU. On a GPU, torch also rounds the log-probabilities, which can cancel an error."""
+        return F.cross_entropy(F.linear(x, w, b).to(weight.dtype), target, weight, **settings)
+
     for reduction in ("mean", "none"):
-        check_under_autocast(*both(reduction=reduction), [*projection(), labels(), class_weights()], dtype)
+        functions = (functools.partial(each, reduction=reduction) for each in (ours, in_fp32))
+        check_under_autocast(*functions, [*projection(), labels(), class_weights()], dtype)
 
 
 @pytest.mark.usefixtures("evaluated")

@@ -24,6 +24,12 @@ def check_layer(compiled, trains):
         assert_close(*(torch.autograd.grad(y, [x, weight], upstream) for y in (found, expected)))
 
 
+def settle_attention():
+    """On Hopper, a process's first attention reorders torch's kernels for it, and a key covers that order."""
+    x = values(1, 1, 8, 8)
+    torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
 def check_saved(path, trains):
     with path.open("rb") as file:
         check_layer(torch.compiler.load_compiled_function(file), trains)
@@ -34,6 +40,7 @@ if __name__ == "__main__":
 
     torch.set_num_threads(1)  # as in the suite; torch guards it
     del executor.build_program
+    settle_attention()
     check_saved(Path(sys.argv[1]) / "inference", trains=False)
     check_saved(Path(sys.argv[1]) / "training", trains=True)
     check_layer(torch.compile(layer, backend="minifuser"), trains=True)

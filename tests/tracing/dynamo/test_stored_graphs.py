@@ -15,7 +15,7 @@ from minifuser.devices import disk_cache
 from minifuser.tracing.aten import planning
 from minifuser.tracing.dynamo import ahead_of_time
 from tests.support import DEVICE, ROOT
-from tests.support.second_process import check_layer, check_saved, layer
+from tests.support.second_process import check_layer, check_saved, layer, settle_attention
 from tests.support.tracing import counted, lenient, strict, values
 
 SUITES_CACHE = disk_cache.directory()
@@ -54,6 +54,7 @@ def loaded(path):
 
 
 def test_a_fresh_process_neither_traces_nor_plans(tmp_path):
+    settle_attention()
     check_layer(lenient(layer), trains=True)
     for name, trains in [("inference", False), ("training", True)]:
         check_saved(

@@ -22,13 +22,13 @@ from minifuser.scheduler.device import TINY
 from minifuser.scheduler.schedule import Lagged
 from minifuser.scheduler.space import legal_schedules
 from minifuser.specialize import scatters
-from tests.support import DEVICE, build
+from tests.support import DEVICE, IS_THOROUGH, build
 from tests.support.fuzz import oracle
 from tests.support.fuzz.cases import draw_case
 from tests.support.fuzz.gradients import check_gradients, in_fp64
 from tests.support.gradients import evaluated
 
-GRAPHS = int(os.environ.get("MINIFUSER_FUZZ_GRAPHS", "25"))
+GRAPHS = int(os.environ.get("MINIFUSER_FUZZ_GRAPHS", "25" if IS_THOROUGH else "12"))
 SEED = int(os.environ.get("MINIFUSER_FUZZ_SEED", "0"))
 GRAPHS_PER_SHARD = 25
 IS_LONG = "MINIFUSER_FUZZ_GRAPHS" in os.environ

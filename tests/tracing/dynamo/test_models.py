@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import networks
-from tests.support import DEVICE
+from tests.support import DEVICE, IS_THOROUGH
 from tests.support.tracing import counted, strict
 
 
@@ -23,8 +23,7 @@ def step(model, inputs, autocast=False):
     return loss.detach(), torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-# The emulator takes long over the segmentation model's many kernels, and the others have its norms.
-@pytest.mark.parametrize("name", [name for name in networks.NAMES if DEVICE == "cuda" or name != "segformer"])
+@pytest.mark.parametrize("name", networks.NAMES if IS_THOROUGH else ["gpt2", "llama", "resnet", "unet"])
 def test_training_step(name):
     model, inputs = networks.build(name, DEVICE, tiny=True, layers=1, dropout=0.0)
     twin = copy.deepcopy(model)
@@ -37,7 +36,7 @@ def test_training_step(name):
     torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
 
 
-@pytest.mark.parametrize("name", networks.NAMES if DEVICE == "cuda" else ["dit"])
+@pytest.mark.parametrize("name", networks.NAMES if IS_THOROUGH else ["dit"])
 def test_training_step_under_autocast(name):
     """Both runs round to bf16, at different places, so each is measured against fp32."""
     model, inputs = networks.build(name, DEVICE, tiny=True, layers=1, dropout=0.0)

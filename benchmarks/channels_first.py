@@ -48,6 +48,7 @@ IMPLEMENTATIONS = {
     "eager": lambda model: model,
     "torch.jit.script": script,
     "mf.jit": mf.jit,
+    "mf.jit, C++ node": mf.jit(options={"cpp_node": True}),
     "compile, minifuser": lambda model: torch.compile(model, backend=mf.backend, dynamic=False),
     "compile, inductor": lambda model: torch.compile(model, dynamic=False),
     "native, channels last": native,

@@ -14,9 +14,7 @@ from minifuser.ir.reference import evaluate
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-IS_THOROUGH = (
-    DEVICE == "cuda" or "MINIFUSER_THOROUGH" in os.environ
-)
+IS_THOROUGH = DEVICE == "cuda" or "MINIFUSER_THOROUGH" in os.environ
 
 # The contract's "few": the steps of a fused formula each round, and a sum rounds at each level of its tree.
 FEW_ULPS = 4

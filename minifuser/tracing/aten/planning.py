@@ -29,13 +29,14 @@ from minifuser.specialize.signature import Context, Signature
 from minifuser.tracing.aten import nodes
 from minifuser.tracing.aten.batches import batch_regions
 from minifuser.tracing.aten.draws import seed_draws
-from minifuser.tracing.aten.fallbacks import FLEX_ATTENTION, Fallback, classify
+from minifuser.tracing.aten.fallbacks import FLEX_ATTENTION, Fallback, classify, uses_gpu
 from minifuser.tracing.aten.foreach import restore_lerps, unroll_foreach
 from minifuser.tracing.aten.in_place import write_in_place
+from minifuser.tracing.aten.matvecs import spell_matvecs
 from minifuser.tracing.aten.nodes import aten, results, static, traced
 from minifuser.tracing.aten.regions import Region, plan_steps
 from minifuser.tracing.aten.reuse import find_reuse
-from minifuser.tracing.aten.strides import honour_layout_tags
+from minifuser.tracing.aten.strides import honour_layout_tags, restore_layout, saved_layouts
 from minifuser.tracing.aten.translate import describe_traced, translate
 
 MAX_EXECUTORS = 1024
@@ -47,6 +48,7 @@ _BINDINGS: dict[Any, Any] = {
     aten.bmm.default: torch.bmm,
     aten.detach.default: torch.Tensor.detach,
     aten.mm.default: torch.mm,
+    aten.narrow.default: torch.narrow,
     aten.permute.default: torch.permute,
     aten.select.int: torch.select,
     aten.sym_size.int: torch.Tensor.size,
@@ -98,6 +100,7 @@ def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Seq
         seed_draws(module.graph, on_cpu)
         restore_lerps(module.graph)
         unroll_foreach(module.graph, on_cpu)
+        spell_matvecs(module.graph, on_cpu and not uses_gpu(module.graph))
         write_in_place(module.graph)
         honour_layout_tags(module.graph)
         if options.batch_invariant:
@@ -205,6 +208,8 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
             "call_function", operator.getitem, (arguments, position), name=node.name
         )
     graph.call_method("clear", (arguments,))
+    for node, layout in saved_layouts(module.graph, [x for x in plan.steps if isinstance(x, Node)]).items():
+        names[node] = graph.call_function(restore_layout, (names[node], *layout))
     if plan.fallbacks:
         graph.call_function(_count_fallbacks, (len(plan.fallbacks),))
     for step in _in_batches(plan.steps):

@@ -1,0 +1,41 @@
+"""Products of one row and a weight."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import minifuser as mf
+from minifuser.tracing.aten import matvecs
+from tests.support import DEVICE
+from tests.support.tracing import check_compiled, counted, strict, values
+
+WIDTH, HIDDEN = (1024, 2730) if DEVICE == "cuda" else (16, 22)
+
+
+def feed_forward(x, gate, up, down, bias):
+    h = F.rms_norm(x, x.shape[-1:])
+    return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down, bias)
+
+
+def operands(rows, dtype, grad=False):
+    shapes = (1, rows, WIDTH), (HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN), (WIDTH,)
+    return [(values(*shape, dtype=dtype, seed=n) / 8).requires_grad_(grad) for n, shape in enumerate(shapes)]
+
+
+@pytest.fixture(autouse=True)
+def any_weight(monkeypatch):
+    monkeypatch.setattr(matvecs, "MIN_SIDE", 2)
+
+
+def test_products_of_one_row_share_a_kernel_with_what_follows():
+    with counted() as growth:
+        check_compiled(strict(feed_forward), feed_forward, operands(1, torch.bfloat16))
+    assert (growth.launches, growth.fallbacks) == (3, 0)
+
+
+def test_gradients():
+    check_compiled(strict(feed_forward), feed_forward, operands(1, torch.float32, grad=True), WIDTH)
+
+
+def test_more_rows_stay_in_pytorch():
+    assert len(mf.explain(feed_forward, *operands(2, torch.float32)).fallbacks) == 3

@@ -100,7 +100,8 @@ def plan_graph(module: GraphModule, on_cpu: bool, options: Options, donated: Seq
         seed_draws(module.graph, on_cpu)
         restore_lerps(module.graph)
         unroll_foreach(module.graph, on_cpu)
-        spell_matvecs(module.graph, on_cpu and not uses_gpu(module.graph))
+        if not options.batch_invariant:  # where a batch of 1 must take the same product as any other
+            spell_matvecs(module.graph, on_cpu and not uses_gpu(module.graph))
         write_in_place(module.graph)
         honour_layout_tags(module.graph)
         if options.batch_invariant:

@@ -39,3 +39,11 @@ def test_gradients():
 
 def test_more_rows_stay_in_pytorch():
     assert len(mf.explain(feed_forward, *operands(2, torch.float32)).fallbacks) == 3
+
+
+def test_batch_invariance_leaves_one_row_to_the_product_of_many():
+    x, weight = operands(1, torch.float32)[:2]
+    compiled = torch.compile(F.linear, backend="minifuser", options={"batch_invariant": True})
+    with counted() as growth:
+        assert torch.equal(compiled(x[0], weight), F.linear(x[0], weight))
+    assert (growth.launches, growth.fallbacks) == (0, 1)

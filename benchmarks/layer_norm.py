@@ -133,6 +133,7 @@ def parse(arguments):
     parser.add_argument(
         "--implementation", choices=IMPLEMENTATIONS, nargs="+", default=["torch", "minifuser"]
     )
+    parser.add_argument("--cpp-node", action="store_true", help="run mf.nn's steps in the C++ node")
     options = parser.parse_args(arguments)
     if not options.eps >= 0:
         parser.error(f"--eps: expected a number of at least 0, got {options.eps}")
@@ -141,6 +142,8 @@ def parse(arguments):
 
 def main(arguments=None):
     options = parse(arguments)
+    if options.cpp_node:
+        mf.configure(cpp_node=True)
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, options.dtype)
 
     def make_inputs():

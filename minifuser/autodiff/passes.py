@@ -16,6 +16,7 @@ from minifuser.autodiff.reverse import dependents, gradients
 from minifuser.errors import InputError
 from minifuser.ir import sizes
 from minifuser.ir.dtypes import compute_dtype
+from minifuser.ir.elementwise import ELEMENTWISE, Rule
 from minifuser.ir.encoding import Graph
 from minifuser.ir.fusion import Fusion, assembled
 from minifuser.ir.graph import topological
@@ -25,6 +26,8 @@ from minifuser.ir.value import Value, number
 from minifuser.ir.verifier import attribute_sizes
 
 _KEEPING_SIZE = ("elementwise", "convert", "cast", "require", "reshape")
+_EXTREMES = ("amax", "amin", "cummax", "cummin")
+_COMPARISONS = {name for name, row in ELEMENTWISE.items() if row.rule is Rule.COMPARE}
 
 
 class Source(NamedTuple):
@@ -63,7 +66,8 @@ class Training:
         refuse_lost_gradients(fusion, wanted)
         self._inputs, self._wanted = fusion.inputs, {fusion.inputs[n]: n for n in wanted}
         returned = [output.value for output in fusion.outputs]
-        statistics = _worth_saving(self._planned(returned), _statistics(topological(returned)))
+        values = topological(returned)
+        statistics = _worth_saving(self._planned(returned), _statistics(values, _sought_extremes(values)))
         # A second derivative reaches the saved values too, and may read further inputs.
         read = set(topological(self._planned(returned + statistics), set(statistics).__contains__))
         written = {fusion.inputs[update.position] for update in fusion.updates}
@@ -133,13 +137,25 @@ class Training:
         return found
 
 
-def _statistics(values: Sequence[Value]) -> set[Value]:
+def _is_total(value: Value) -> bool:
+    return value.op in ("reduce", "scan") or bool(value.attrs.get("accumulate"))
+
+
+def _sought_extremes(values: Sequence[Value]) -> set[Value]:
+    """Those that a formula compares with elements, as in `x == amax(x)`. They are not saved: a tracer may
+    compute `x` again with other roundings, and then no element would match."""
+    statistics = _statistics(values)
+    comparisons = [x for x in values if x.label in _COMPARISONS and x not in statistics]
+    compared = topological(comparisons, _is_total)
+    return {x for x in compared if x.label in _EXTREMES and x.dtype.is_floating_point}
+
+
+def _statistics(values: Sequence[Value], left_out: Container[Value] = frozenset()) -> set[Value]:
     """Those of reductions and scans, and what follows from one of them and from single numbers."""
     origins: dict[Value, tuple[Size, ...]] = {}  # each with the sizes other than 1 of its reduction
     for value in values:
         own = tuple(size for size in value.shape if size != 1)
-        is_total = value.op in ("reduce", "scan") or value.attrs.get("accumulate")
-        if is_total or (
+        if (_is_total(value) and value not in left_out) or (
             value.op in _KEEPING_SIZE
             and any(x in origins for x in value.operands)
             and all(origins.get(x) == own or not x.ndim for x in value.operands)

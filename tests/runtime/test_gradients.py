@@ -126,10 +126,17 @@ def test_only_what_is_needed_is_computed():
     assert x.grad.tolist() == [2] * 4 and y.grad is None
 
 
-def test_extremes_are_found_in_an_input_that_was_computed_again_with_other_roundings():
-    def formula(m, x):
-        return m.amax(x, 1, True) + m.cummax(x, 1)[0]
+EXTREMES = {
+    "their gradients": lambda m, x: m.amax(x, 1, True) + m.cummax(x, 1)[0],
+    "a mask": lambda m, x: m.where(x == m.amax(x, 1, True), x * x, 0.0),
+    "a mask of a bound": lambda m, x: m.where(x <= m.amin(x, 1, True), x * x, 0.0),
+    "a mask of a difference": lambda m, x: m.where(x - m.amax(x, 1, True) == 0, x * x, 0.0),
+    "a running mask": lambda m, x: m.where(x == m.cummax(x, 1)[0], x * x, 0.0),
+}
 
+
+@pytest.mark.parametrize("formula", EXTREMES.values(), ids=EXTREMES)
+def test_extremes_are_found_in_an_input_that_was_computed_again_with_other_roundings(formula):
     x = leaf(3, 5)
     with torch.autograd.graph.saved_tensors_hooks(lambda y: y + 1e-9 if y is x else y, lambda y: y):
         (output,) = evaluated(build(lambda x: formula(mf, x), [x]))(x)

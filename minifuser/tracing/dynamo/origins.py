@@ -15,7 +15,8 @@ import torch
 from torch.fx import Node
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
-_OURS = tuple(str(folder) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_OURS = (_PACKAGE, str(Path(torch.__file__).parent) + os.sep)
 _STANDARD = re.compile(re.escape(sysconfig.get_path("stdlib") + os.sep) + "(?!(site|dist)-packages)")
 
 
@@ -65,7 +66,7 @@ def noting_graph_breaks() -> Iterator[dict[GraphBreak, None]]:
     def note(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
         if not exc.logged:
             frames = getattr(exc, "real_stack", None) or torch._guards.TracingContext.extract_stack()
-            stack = [(frame.filename, frame.lineno or 0) for frame in frames]
+            stack = [(x.filename, x.lineno or 0) for x in frames if not x.filename.startswith(_PACKAGE)]
             line = _users_line(stack) or (SourceLine(*stack[-1]) if stack else None)
             found[GraphBreak(_summary(str(exc)), line)] = None
         log(translator, code_options, reason, exc)

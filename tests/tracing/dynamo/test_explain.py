@@ -230,6 +230,11 @@ def test_costs_that_depend_on_data_are_unknown():
     assert str(report).endswith("more that depends on data")
 
 
+def test_a_break_with_no_line_of_the_users_names_none_of_ours():
+    (found,) = mf.explain(torch.nn.LSTM(4, 4), torch.ones(2, 3, 4)).breaks
+    assert "LSTM" in found.reason and "report.py" not in str(found)
+
+
 def test_each_graph_break_has_its_reason_and_line():
     def callee(x):
         return x * 2 if x.sum() > 0 else x

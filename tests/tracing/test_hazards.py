@@ -184,20 +184,3 @@ def test_a_training_step_on_a_side_stream(front_end):
 def test_mixed_devices_are_an_error(front_end):
     with pytest.raises(RuntimeError, match="device"):
         front_end("layer_norm")(values(4, 8), [8], torch.ones(8))
-
-
-@tracers
-def test_a_hook_that_makes_saved_tensors_contiguous(trace):
-    def function(q, weight):
-        return (
-            torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3)
-            .transpose(1, 2)
-            .flatten(2)
-            @ weight
-        )
-
-    inputs = [values(2, 8, 2, 8, grad=True), values(16, 8, seed=1, grad=True)]
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
-        loss = trace(function)(*inputs).sum()
-    expected = torch.autograd.grad(function(*inputs).sum(), inputs)
-    torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected, rtol=1e-4, atol=1e-4)

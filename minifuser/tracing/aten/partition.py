@@ -138,6 +138,8 @@ def _unrepeatable(graph: Graph, info: partitioners.NodeInfo) -> list[Node]:
                 found += (base[source] for source in _forward_sources(node, info))
         elif _OLD_VALUE in node.meta or SEED in node.meta or _compares_tensors(node):
             found.append(node)
+        elif node.target is aten.as_strided.default:  # a hook may give its operand back in another layout
+            found.append(node)
         elif is_draw(node) and not partitioners.must_recompute(node):  # a checkpoint replays the generator
             found += [node] if isinstance(traced(node), Tensor) else node.users
     return [node for node in found if isinstance(traced(node), Tensor) and node.op == "call_function"]

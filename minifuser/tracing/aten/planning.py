@@ -36,7 +36,7 @@ from minifuser.tracing.aten.matvecs import spell_matvecs
 from minifuser.tracing.aten.nodes import aten, results, static, traced
 from minifuser.tracing.aten.regions import Region, plan_steps
 from minifuser.tracing.aten.reuse import find_reuse
-from minifuser.tracing.aten.strides import honour_layout_tags, restore_layout, saved_layouts
+from minifuser.tracing.aten.strides import honour_layout_tags, views_that_may_copy
 from minifuser.tracing.aten.translate import describe_traced, translate
 
 MAX_EXECUTORS = 1024
@@ -209,8 +209,7 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
             "call_function", operator.getitem, (arguments, position), name=node.name
         )
     graph.call_method("clear", (arguments,))
-    for node, layout in saved_layouts(module.graph, [x for x in plan.steps if isinstance(x, Node)]).items():
-        names[node] = graph.call_function(restore_layout, (names[node], *layout))
+    reshapes = views_that_may_copy(module.graph)
     if plan.fallbacks:
         graph.call_function(_count_fallbacks, (len(plan.fallbacks),))
     for step in _in_batches(plan.steps):
@@ -224,12 +223,15 @@ def generate(module: GraphModule, plan: Plan) -> Callable[[list[Any]], Any]:
             for node, target in (pair for call in step for pair in call.reused.items()):
                 names[node] = names[target]
                 if not nodes.same_elements(traced(node), traced(target)):
-                    names[node] = graph.call_method("view", (names[node], [*map(static, traced(node).shape)]))
+                    shape = [*map(static, traced(node).shape)]
+                    names[node] = graph.call_method("reshape", (names[node], shape))
         elif step.op != "placeholder":
             kept = names[step] = graph.node_copy(step, names.__getitem__)
             kept.type = None
             is_returned = any(user.op == "output" for user in step.users)  # autograd tells the views apart
-            if not is_returned and (binding := _BINDINGS.get(step.target)):
+            if step in reshapes:
+                kept.op, kept.target = "call_method", "reshape"
+            elif not is_returned and (binding := _BINDINGS.get(step.target)):
                 is_method = binding is getattr(torch.Tensor, binding.__name__)
                 kept.op, kept.target = ("call_method", binding.__name__) if is_method else (kept.op, binding)
     for node in graph.nodes:

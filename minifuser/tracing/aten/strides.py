@@ -1,8 +1,6 @@
 """The strides that code outside the graph's own ops may count on."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -13,7 +11,7 @@ from torch.fx.node import map_arg
 from minifuser.tracing.aten.edits import insert
 from minifuser.tracing.aten.nodes import (
     aten,
-    dim_order,
+    bases,
     is_builtin,
     is_dense,
     is_strided,
@@ -57,25 +55,16 @@ def _is_contiguous(tensor: torch.Tensor) -> bool:
     return True
 
 
-def saved_layouts(graph: Graph, in_pytorch: Sequence[Node]) -> dict[Node, tuple[Any, list[int]]]:
-    """The strides, if they are fixed, and the order of each saved tensor that PyTorch's ops read, and that a
-    saved-tensor hook may have made contiguous. Their views were traced for the layout that was saved."""
-    inputs = graph.find_nodes(op="placeholder")
-    saved = [x for x in inputs if not x.name.startswith("tangents") and isinstance(traced(x), torch.Tensor)]
-    read = {x for node in in_pytorch for x in node.all_input_nodes}
-    found = {}
-    for node in saved if any(x.name.startswith("tangents") for x in inputs) else ():
-        if node in read and is_strided(fake := traced(node)) and not _is_contiguous(fake):
-            strides = tuple(map(static, fake.stride()))
-            if None not in strides or is_dense(fake):
-                found[node] = None if None in strides else strides, dim_order(fake)
-    return found
-
-
-def restore_layout(x: torch.Tensor, strides: tuple[int, ...] | None, order: list[int]) -> torch.Tensor:
-    if x.stride() == strides or x.permute(order).is_contiguous():
-        return x
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+def views_that_may_copy(graph: Graph) -> set[Node]:
+    """The `view`s of a backward graph that nothing writes through. They were traced for the layouts that were
+    saved, and a saved-tensor hook may hand back others."""
+    if not any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder")):
+        return set()
+    base = bases(graph)
+    written = {base[target] for node in graph.nodes for target in written_operands(node)}
+    return {
+        x for x in graph.find_nodes(op="call_function", target=aten.view.default) if base[x] not in written
+    }
 
 
 def visible_gaps(graph: Graph) -> set[Node]:

@@ -17,7 +17,6 @@ from minifuser.tracing.aten.absent_gradients import Backward, Runner, mark_absen
 from minifuser.tracing.aten.capturing import describe_capture
 from minifuser.tracing.aten.nodes import dim_order, is_view, traced
 from minifuser.tracing.aten.planning import Plan, generate, plan_graph
-from minifuser.tracing.aten.strides import restore_layout
 from minifuser.tracing.jit.replay import Replay
 
 
@@ -133,11 +132,17 @@ class Fused(torch.autograd.Function):
             gradient = gradients[position]
             if gradient is None or not _has_storage(gradient):
                 return None, *_unusual_backward(ctx, saved, gradients)
-            arguments.append(gradient if order is None else restore_layout(gradient, None, order))
+            arguments.append(gradient if order is None else _in_order(gradient, order))
         return None, *passes.whole_backward(arguments)
 
 
 apply_fused = lean_apply(Fused)
+
+
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def _unusual_backward(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Any]) -> Any:
@@ -149,7 +154,7 @@ def _unusual_backward(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Any
     marked = mark_absent(ctx, gradients)
     for position, order in zip(passes.differentiable, passes.orders, strict=True):
         x = marked[position]
-        arguments.append(restore_layout(x, None, order) if isinstance(x, Tensor) else x)
+        arguments.append(_in_order(x, order) if isinstance(x, Tensor) else x)
     return passes.backward(arguments)
 
 

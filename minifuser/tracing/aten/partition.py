@@ -136,13 +136,16 @@ def _unrepeatable(graph: Graph, info: partitioners.NodeInfo) -> list[Node]:
         if not info.is_required_fw(node):
             if _compares_tensors(node) and node not in info.required_bw_nodes:
                 found += (base[source] for source in _forward_sources(node, info))
-        elif _OLD_VALUE in node.meta or SEED in node.meta or _compares_tensors(node):
-            found.append(node)
-        elif node.target is aten.as_strided.default:  # a hook may give its operand back in another layout
+        elif _OLD_VALUE in node.meta or SEED in node.meta or _compares_tensors(node) or _reads_layout(node):
             found.append(node)
         elif is_draw(node) and not partitioners.must_recompute(node):  # a checkpoint replays the generator
             found += [node] if isinstance(traced(node), Tensor) else node.users
     return [node for node in found if isinstance(traced(node), Tensor) and node.op == "call_function"]
+
+
+def _reads_layout(node: Node) -> bool:
+    """A saved-tensor hook may give its operand back in another."""
+    return node.target is aten.as_strided.default
 
 
 def _compares_tensors(node: Node) -> bool:

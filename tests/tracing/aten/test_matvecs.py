@@ -41,9 +41,35 @@ def test_more_rows_stay_in_pytorch():
     assert len(mf.explain(feed_forward, *operands(2, torch.float32)).fallbacks) == 3
 
 
+def test_a_product_that_modulates_a_norm_leaves_it_one_kernel():
+    def modulated(x, condition, weight):
+        scale, shift = F.linear(condition, weight).chunk(2, 1)
+        return F.layer_norm(x, [WIDTH]) * (1 + scale) + shift
+
+    report = mf.explain(modulated, values(9, WIDTH), values(1, WIDTH), values(2 * WIDTH, WIDTH))
+    assert [group.launches for group in report.groups] == [1]
+
+
 def test_batch_invariance_leaves_one_row_to_the_product_of_many():
     x, weight = operands(1, torch.float32)[:2]
     compiled = torch.compile(F.linear, backend="minifuser", options={"batch_invariant": True})
     with counted() as growth:
         assert torch.equal(compiled(x[0], weight), F.linear(x[0], weight))
     assert (growth.launches, growth.fallbacks) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda bias, x, weight: (bias, x, weight.half()),
+        lambda bias, x, weight: (bias, x, weight.char()),
+        lambda bias, x, weight: (bias, x.half(), weight.half()),
+        lambda bias, x, weight: (bias[:, None], x, weight),
+        lambda bias, x, weight: (bias[None, None], x, weight),
+    ],
+)
+def test_operands_that_eager_refuses_are_refused(spoil):
+    inputs = spoil(values(HIDDEN), values(1, WIDTH), values(HIDDEN, WIDTH).t())
+    for function in (torch.addmm, torch.compile(torch.addmm, backend="minifuser")):
+        with pytest.raises(RuntimeError):
+            function(*inputs)

@@ -21,6 +21,7 @@ from torch._dynamo.variables import (
     TupleVariable,
 )
 from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._dynamo.variables.user_defined import FrozenDataClassVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
 SCALARS = (numpy.floating, numpy.integer, numpy.bool_)
@@ -123,6 +124,8 @@ def _is_sequence(x: Any) -> bool:
 def _is_known(x: Any) -> bool:
     if _is_sequence(x):
         return all(map(_is_known, x.items))
+    if isinstance(x, FrozenDataClassVariable):  # asking one whose fields are not yet set raises
+        return False
     return isinstance(x, SymNodeVariable) or x.is_python_constant()
 
 

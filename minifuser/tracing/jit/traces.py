@@ -7,6 +7,7 @@ import builtins
 import collections
 import contextlib
 import functools
+import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterator
@@ -162,10 +163,11 @@ class Tracer:
         return trace, run_first
 
     def _trace(self, call: dict[str, Any], is_symbolic: bool) -> tuple[Trace, Attempt]:
+        handled = sys.exception()
         try:
             return self._reader.until_traced(lambda: self._convert(call, is_symbolic)), self._reader.finish()
         except Exception as error:
-            explained, attempt = _explained(error), self._reader.finish()
+            explained, attempt = _explained(error, handled), self._reader.finish()
             if attempt.miss:
                 raise CacheMiss(attempt.miss) from None
             if isinstance(explained, GraphError) and attempt.has_arrays:
@@ -251,24 +253,27 @@ def _refuse_data_dependence(module: torch.fx.GraphModule) -> None:
     for graph in (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule)):
         for node in graph.nodes:
             if node.meta.get("unbacked_bindings"):
+                if node.target is torch.ops.higher_order.while_loop:
+                    raise Untraceable("A while_loop carries a Python int", has_pieces=False)
                 raise _depends_on_data(getattr(node.target, "__name__", node.target))
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
+def _causes(error: BaseException | None, handled: BaseException | None) -> Iterator[BaseException]:
+    """What the caller was handling is in the chain too. It is no cause, and its own chain may be a cycle."""
+    while error is not None and error is not handled:
         yield error
         error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
 
 
-def _explained(error: Exception) -> Exception:
-    causes = list(_causes(error))
+def _explained(error: Exception, handled: BaseException | None) -> Exception:
+    causes = list(_causes(error, handled))
     title, _, details = str(error).strip().partition("\n")
     explanation = details.strip().partition("\n")[0].removeprefix("Explanation:").strip()
     summary = ": ".join(filter(None, [title, textwrap.shorten(explanation, 200).rstrip(".")]))
     if stack := getattr(error, "real_stack", None):
         summary += f", at {stack[-1].filename}:{stack[-1].lineno}"
     kind = title.lower()
-    if isinstance(inner := getattr(error, "inner_exception", None), FusionError):
+    if isinstance(inner := getattr(error, "inner_exception", None), FusionError | Untraceable):
         return inner
     if any(isinstance(x, _DATA_DEPENDENT) for x in causes) or any(x in kind for x in _DATA_DEPENDENT_BREAKS):
         return _depends_on_data(summary)

@@ -40,6 +40,25 @@ def test_a_loop():
     assert growth.launches >= 3
 
 
+def three_sines(x, start):
+    return while_loop(lambda n, _: n < 3, lambda n, x: (n + 1, (x * 1.5).sin()), (start, x))[1]
+
+
+@pytest.mark.filterwarnings("error:jit ")
+def test_a_loop_under_jit():
+    x, start = values(4, 8), torch.zeros((), dtype=torch.int64, device=DEVICE)
+    with counted() as growth:
+        result = mf.jit(three_sines)(x, start)
+    assert growth.launches >= 3
+    torch.testing.assert_close(result, three_sines(x, start))
+
+
+def test_jit_leaves_a_loop_that_carries_an_int_to_pytorch():
+    with pytest.warns(UserWarning, match="carries a Python int"):
+        result = mf.jit(three_sines)(x := values(4, 8), 0)
+    torch.testing.assert_close(result, three_sines(x, 0))
+
+
 def test_a_nested_region():
     def block(x, w):
         return F.gelu(F.layer_norm(x, [8], w)) + x

@@ -303,6 +303,22 @@ def test_refuses_to_depend_on_data(function):
         mf.jit(function)(values(4))
 
 
+@pytest.mark.parametrize("refused", [lambda x: x[x > 0], torch.special.bessel_j0])
+def test_an_error_that_is_being_handled_is_not_taken_for_the_next_one(refused):
+    def function(x):
+        torch.manual_seed(0)
+        return x * 2
+
+    x = values(4)
+    try:
+        mf.jit(refused, options=mf.Options(strict=True))(x)
+    except mf.FusionError:
+        with pytest.warns(UserWarning, match="manual_seed"):
+            torch.testing.assert_close(mf.jit(function)(x), x * 2)
+    else:
+        pytest.fail("nothing was refused")
+
+
 def test_refuses_what_cannot_be_called():
     with pytest.raises(mf.InputError, match="expected a function or a module"):
         mf.jit(3)

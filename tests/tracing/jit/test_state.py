@@ -20,6 +20,7 @@ from torch import nn
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils import _pytree as pytree
 
 import minifuser as mf
 from tests.support import DEVICE
@@ -96,6 +97,14 @@ def test_reads_tensors_in_any_container(pack, unpack):
     for seed in range(3):
         assert_close(fused_call(fused, pack(x := values(4, seed=seed))), x * 2)
     assert len(fused._traces) == 1
+
+
+def test_flattens_and_rebuilds_a_pytree():
+    def function(x):
+        leaves, spec = pytree.tree_flatten({"a": x, "b": [x.sin()]})
+        return pytree.tree_unflatten([leaf + 1 for leaf in leaves], spec)
+
+    assert_close(fused_call(mf.jit(function), x := values(4)), function(x))
 
 
 def test_takes_sets_and_returns_objects():

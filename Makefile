@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python -m minifuser demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """One suite for both machines: on a GPU it runs there, and elsewhere in the emulator. NVRTC reads every
 kernel either way."""
 
+import gc
 import os
 import tempfile
 
@@ -20,7 +21,8 @@ if not HAS_GPU:
 
     def compile_for_both(self, source, entries):
         # Machine code takes six times as long. tests/scheduler/test_architectures.py asks for that.
-        nvrtc._compile(source, (*nvrtc.OPTIONS, "--gpu-architecture=sm_90", "--fdevice-syntax-only"))
+        check_only = "--gpu-architecture=sm_90", "--fdevice-syntax-only", "--minimal"
+        nvrtc._compile(source, (*nvrtc.OPTIONS, *check_only))
         return compile_for_host(self, source, entries)
 
     Emulator.compile = compile_for_both
@@ -47,6 +49,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and the test modules have imported
 
 
 @pytest.fixture

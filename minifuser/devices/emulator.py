@@ -27,6 +27,7 @@ _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-fwrapv", "-ffp-contract=off"
 _KERNEL_FLAGS = (
     "-O0",
     "-nostdinc++",
+    "-U_GNU_SOURCE",  # its part of math.h takes 35 ms to read
     "-fno-exceptions",
     "-fvisibility-inlines-hidden",
     "-fno-gnu-unique",

@@ -11,7 +11,7 @@ from minifuser.compiler.pipeline import build_program
 from minifuser.scheduler.device import H100, TINY, model_for
 from minifuser.scheduler.heuristics import pick_schedule
 from minifuser.specialize.signature import Context, describe
-from tests.support import build, check_run, randn
+from tests.support import IS_THOROUGH, build, check_run, randn
 from tests.support.schedules import layer_norm, layer_norm_backward
 
 bf16 = torch.bfloat16
@@ -74,7 +74,7 @@ def test_the_device_model_claims_no_more_than_the_gpu_has(architecture):
     assert model.max_cluster <= (8 if architecture >= 90 else 1)
 
 
-@pytest.mark.parametrize("architecture", LIMITS)
+@pytest.mark.parametrize("architecture", LIMITS if IS_THOROUGH else [80, 90, 120])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_picks_compile_within_the_limits(name, architecture):
     (fused, inputs), (sms, threads, blocks, shared_kib) = PROBLEMS[name], LIMITS[architecture]

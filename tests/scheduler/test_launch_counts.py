@@ -10,7 +10,16 @@ import torch.nn.functional as F
 import minifuser as mf
 from minifuser.runtime.executor import open_device
 from minifuser.scheduler.device import H100, TINY
-from tests.support import DEVICE, assert_within_contract, build, check, check_run, randn, to_device
+from tests.support import (
+    DEVICE,
+    IS_THOROUGH,
+    assert_within_contract,
+    build,
+    check,
+    check_run,
+    randn,
+    to_device,
+)
 
 bf16, fp8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -225,10 +234,10 @@ def test_a_returned_mask_joins_the_kernel_that_uses_it():
 
 
 def test_equal_segments_compile_once():
-    x = randn(24, 40)
-    fused, formula = (functools.partial(alternating_softmaxes, module, 200) for module in (mf, torch))
+    x, rounds = randn(24, 40), 200 if IS_THOROUGH else 30
+    fused, formula = (functools.partial(alternating_softmaxes, module, rounds) for module in (mf, torch))
     before = mf.stats()
-    executor = check(fused, formula, [x], launches=400)
+    executor = check(fused, formula, [x], launches=2 * rounds)
     after = mf.stats()
     sources = {segment.source for segment in executor.explain([to_device(x)]).segments}
     assert after.compiles + after.disk_hits - before.compiles - before.disk_hits <= len(sources) <= 20

@@ -201,6 +201,7 @@ def covering(schedules, traits, seed, extra=EXTRA_SCHEDULES):
     while missing:
         chosen.append(max(schedules, key=lambda schedule: len(missing & found[schedule])))
         missing -= found[chosen[-1]]
+        schedules = [schedule for schedule in schedules if not missing.isdisjoint(found[schedule])]
     return chosen
 
 

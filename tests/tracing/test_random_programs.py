@@ -13,10 +13,11 @@ import pytest
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from tests.support import IS_THOROUGH
 from tests.support.fuzz.comparison import check, runs_in_eager
 from tests.support.fuzz.programs import draw_program, shrink
 
-PROGRAMS = int(os.environ.get("MINIFUSER_PROGRAMS", "40"))
+PROGRAMS = int(os.environ.get("MINIFUSER_PROGRAMS", "40" if IS_THOROUGH else "20"))
 SEED = int(os.environ.get("MINIFUSER_FUZZ_SEED", "0"))
 SHRINK = os.environ.get("MINIFUSER_SHRINK", "0") != "0"
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import minifuser as mf
-from tests.support import DEVICE
+from tests.support import DEVICE, IS_THOROUGH
 from tests.support.tracing import check_compiled, counted, lenient, strict, tracers, values
 
 
@@ -20,6 +20,7 @@ def test_one_piece_of_a_split_goes_to_pytorch(trace, split):
     check_compiled(trace(function), function, [values(3, 8, grad=True)], largest_term=64)
 
 
+@pytest.mark.skipif(not IS_THOROUGH, reason="slow: set MINIFUSER_THOROUGH")
 def test_a_long_chain_of_views():
     def function(x):
         x = x + 1

@@ -23,7 +23,7 @@ def step(model, inputs, autocast=False):
     return loss.detach(), torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-@pytest.mark.parametrize("name", networks.NAMES if IS_THOROUGH else ["gpt2", "llama", "resnet", "unet"])
+@pytest.mark.parametrize("name", networks.NAMES if IS_THOROUGH else ["llama", "resnet", "unet"])
 def test_training_step(name):
     model, inputs = networks.build(name, DEVICE, tiny=True, layers=1, dropout=0.0)
     twin = copy.deepcopy(model)

@@ -40,6 +40,8 @@ def test_training_step(name):
 def test_training_step_under_autocast(name):
     """Both runs round to bf16, at different places, so each is measured against fp32."""
     model, inputs = networks.build(name, DEVICE, tiny=True, layers=1, dropout=0.0)
+    if name == "segformer":  # if one of its ReLU's 512 inputs rounds across 0, either error grows tenfold
+        model.decode_head.activation = torch.nn.SiLU()
     exact_loss, exact = step(model, inputs)
 
     def error(gradients):

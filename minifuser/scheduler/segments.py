@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from minifuser.ir import sizes
 from minifuser.ir.graph import Node, topological
-from minifuser.ir.sizes import Size
+from minifuser.ir.sizes import Shape, Size
 from minifuser.lowering.arrange import MAX_ROW_VECTOR, MAX_TEAMS
 from minifuser.lowering.body import Body, Scalar
 from minifuser.lowering.bundles import scatters_stores
@@ -23,6 +23,7 @@ MIN_ROWS_PER_GROUP = 8  # with fewer, partial sums are about as large as what th
 UNRELATED = "it shares no tensor with an earlier kernel"
 
 Lowering: TypeAlias = Callable[[ConcreteGraph, Mapping[Node, Buffer], Mapping[Node, Buffer]], Body]
+_Spread: TypeAlias = Mapping[Scalar, set[Shape]]
 
 
 @dataclass(eq=False)
@@ -56,14 +57,16 @@ def footprint(buffer: Buffer) -> Size:
     return sizes.product(moving) * buffer.dtype.itemsize
 
 
-def broadcast_later(graph: ConcreteGraph) -> set[Node]:
-    """The values that are spread over a larger tensor before anything reduces them."""
-    found: set[Node] = set()
+def broadcast_later(graph: ConcreteGraph) -> dict[Node, set[Shape]]:
+    """The values that are spread over larger tensors before anything reduces them, with their shapes."""
+    found: dict[Node, set[Shape]] = {}
     for node in reversed(topological(graph.results)):
         grows = node.op in ("elementwise", "expand")
         for operand in () if node.op == "reduce" else node.operands:
-            if node in found or (grows and operand.shape != node.shape):
-                found.add(operand)
+            if grows and operand.shape != node.shape:
+                found.setdefault(operand, set()).add(node.shape)
+            if node in found:
+                found.setdefault(operand, set()).update(found[node])
     return found
 
 
@@ -72,7 +75,7 @@ class SegmentBuilder:
     graph: ConcreteGraph
     device: DeviceModel
     lower: Lowering
-    spread: Container[Node]  # see `broadcast_later`
+    spread: Mapping[Node, set[Shape]]  # see `broadcast_later`
     overlapped: Container[Node]  # see `overlapped_values`
 
     def __call__(self, targets: dict[Node, Buffer], sources: dict[Node, Buffer]) -> Segment:
@@ -84,7 +87,8 @@ class SegmentBuilder:
         if self.overlapped and _slices_any(computed, self.overlapped):
             raise Refusal("its overlapping slices would compute each element of a value many times")
         body = self.lower(self.graph, targets, sources)
-        spread = [store for node, store in zip(targets, body.stores, strict=True) if node in self.spread]
+        stores = zip(targets, body.stores, strict=True)
+        spread = {store: self.spread[node] for node, store in stores if node in self.spread}
         if body.trailing:
             _check_trailing(body, spread, self.graph.facts, self.device)
         if body.folded:
@@ -104,7 +108,7 @@ def _slices_any(nodes: list[Node], values: Container[Node]) -> bool:
     return any(node.op == "take_slice" for node in derived)
 
 
-def _check_trailing(body: Body, spread: list[Scalar], facts: Facts, device: DeviceModel) -> None:
+def _check_trailing(body: Body, spread: _Spread, facts: Facts, device: DeviceModel) -> None:
     _, rows, width = body.extents
     if not body.deferred.isdisjoint(spread):
         raise Refusal("it reduces other axes, and the kernel that uses it can compute it for free")
@@ -114,9 +118,15 @@ def _check_trailing(body: Body, spread: list[Scalar], facts: Facts, device: Devi
         raise Refusal("its partial sums would move more bytes than reading the input again")
 
 
-def _check_bundle(body: Body, spread: list[Scalar], facts: Facts, device: DeviceModel) -> None:
+def _check_bundle(body: Body, spread: _Spread, facts: Facts, device: DeviceModel) -> None:
     """A block must take whole bundles, which is worth it only if that saves reading their rows again."""
-    users = [*spread, *(store for store in body.stores if not body.per_row(store))]
+    _, rows, _ = body.extents
+
+    def is_large(store: Scalar) -> bool:
+        shapes = sorted(spread.get(store, ()), key=str)  # so that the guards are the same in each process
+        return not body.per_row(store) or any(facts.less(rows, sizes.product(shape)) for shape in shapes)
+
+    users = filter(is_large, body.stores)
     if not any(map(body.runs_over_bundle, topological(users))):
         raise Refusal("it reduces other axes than the kernel does, and no large tensor needs the result")
     size, most = body.folded[0].extent, MAX_TEAMS

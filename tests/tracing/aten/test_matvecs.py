@@ -50,6 +50,14 @@ def test_a_product_that_modulates_a_norm_leaves_it_one_kernel():
     assert [group.launches for group in report.groups] == [1]
 
 
+def test_a_norm_of_each_head_leaves_the_product_a_block_for_each_row():
+    def heads(x, weight):
+        return F.rms_norm(F.linear(x, weight).view(1, -1, 8), [8])
+
+    (group,) = mf.explain(heads, values(1, WIDTH), values(32, WIDTH)).groups
+    assert [segment.bundle for segment in group.kernels().segments] == [1, 1]
+
+
 def test_batch_invariance_leaves_one_row_to_the_product_of_many():
     x, weight = operands(1, torch.float32)[:2]
     compiled = torch.compile(F.linear, backend="minifuser", options={"batch_invariant": True})

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import minifuser as mf
-from benchmarks import layers, norms, steps
+from benchmarks import layers, norms, steps, windows
 from benchmarks.timing import rotation
 from benchmarks.workloads import SMALL, STANDARD, random_workloads
 from minifuser.devices import nvrtc
@@ -35,6 +35,7 @@ SUITES = {
     "random": random_workloads,
     "layers": lambda _: layers.LAYERS,
     "norms": lambda seed: norms.draw_cases(seed, norms.COUNT),
+    "windows": lambda _: windows.cases(),
 }
 
 gpu_turn = multiprocessing.Lock()

@@ -83,19 +83,22 @@ def operands(op, channels_last, with_gradient, tiny):
     return (x.requires_grad_(with_gradient),)
 
 
-def trials(options):
-    cases = [
+def cases(tiny=False):
+    return [
         steps.Case(
             f"{name}{' nhwc' * channels_last} {'step' if with_gradient else 'forward'}",
             op.function,
-            functools.partial(operands, op, channels_last, with_gradient, options.tiny),
+            functools.partial(operands, op, channels_last, with_gradient, tiny),
             linear=op.linear,
         )
         for name, op in OPS.items()
         for channels_last in ([False, True] if len(op.sample) + 1 in LAYOUTS else [False])
         for with_gradient in (False, True)
     ]
-    return [steps.StepTrial(case, options, beside_copy=True) for case in cases]
+
+
+def trials(options):
+    return [steps.StepTrial(case, options, beside_copy=True) for case in cases(options.tiny)]
 
 
 if __name__ == "__main__":

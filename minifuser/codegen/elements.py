@@ -174,7 +174,7 @@ def _item(
     for sink in (x for x in sinks if x.op != "store"):
         name, terms = names[sink], [draft.code.value(x, loops) for x in sink.operands]
         if sink.op == "scan":
-            element.append(Call(f"add_one({running(sink)}, {terms[0]})"))
+            element.append(Assign(running(sink), f"{{{terms[0]}}}"))
             continue
         if sink in draft.body.trailing:
             element.append(Call(f"{part.prefix}column_sums[i][{j}].{name}.merge({{{', '.join(terms)}}})"))

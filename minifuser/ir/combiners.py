@@ -17,6 +17,7 @@ class Combiner(NamedTuple):
     words: int = 1  # its size, in words as wide as its widest member and of at least 4 bytes
     indexed: bool = False  # each term comes with its position, an int64
     commutes: bool = True  # a.merge(b) and b.merge(a) give the same bits
+    costly: bool = False  # a scan's merges take longer than memory does
 
 
 COMBINERS = Table(
@@ -32,6 +33,7 @@ COMBINERS = Table(
     ArgMin=Combiner("argmin", ("index",), words=2, indexed=True),
     Moments=Combiner("moments", ("count", "mean", "squares"), words=3, commutes=False),
     ExpSum=Combiner("expsum", ("peak", "total"), words=2),
+    LogSum=Combiner("logsum", ("value()",), words=2, costly=True),
 )
 
 
@@ -53,7 +55,7 @@ class Reduction(NamedTuple):
 
 
 # The combiner of each scan, under the name of torch's function.
-SCANS = Table("SCANS", cumsum="Sum", cumprod="Product", cummax="Max", cummin="Min", logcumsumexp="ExpSum")
+SCANS = Table("SCANS", cumsum="Sum", cumprod="Product", cummax="Max", cummin="Min", logcumsumexp="LogSum")
 
 REDUCTIONS = Table(
     "REDUCTIONS",

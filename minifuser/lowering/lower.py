@@ -272,10 +272,7 @@ class _Walk:
         over = frozenset(self.placement.digits(source, node.attrs["dim"]))
         place = indexing.flatten(index, source.shape)
         state = Scalar("scan", node.dtype, (term,), combiner, place, over=over, reverse=node.attrs["reverse"])
-        fields = [self._scalar("field", node.dtype, [state], name) for name in COMBINERS[combiner].fields]
-        if len(fields) == 1:
-            return fields[0]
-        return self._scalar("add", node.dtype, [fields[0], self._scalar("log", node.dtype, fields[1:])])
+        return self._scalar("field", node.dtype, [state], COMBINERS[combiner].fields[0])
 
     def _mean(self, x: Node, count: Size, terms: list[Scalar], row: Size, over: frozenset[Axis]) -> Scalar:
         """Equal terms must give their value. Few enough half values add up exactly; others are compared."""

@@ -1,7 +1,8 @@
 """Pools to a given size, one dim at a time. Their windows may differ in length, and overlap."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -28,8 +29,11 @@ class _Parts(NamedTuple):
     start: Value
     end: Value
 
-    def holds(self, n: Operand) -> Value:
-        return (self.start - self.runs.first <= n) & (self.end - self.runs.first > n)
+    def inside(self, n: Operand, x: Value, otherwise: float) -> Value:
+        """`x` where a window holds its tap `n`. None lacks more than one, which is the first or the last."""
+        holds = (self.start - self.runs.first <= n) & (self.end - self.runs.first > n)
+        is_inner = exceeds(self.runs.taps, n + 1) if isinstance(n, int) and n > 0 else 0
+        return either(is_inner, x, where(holds, x, otherwise))
 
 
 def _bounds(number: Value, length: Size, count: Size) -> tuple[Value, Value]:
@@ -54,10 +58,18 @@ def _parts(dim: int, length: Size, count: Size) -> _Parts:
     return _Parts(Runs.covering(dim, start, taps, length), start, end)
 
 
-def _means(x: Value, dim: int, count: Size) -> Value:
-    parts = _parts(dim, x.shape[dim], count)
-    total = parts.runs.reduce("sum", lambda tap, n: where(parts.holds(n), tap(x), 0), x.ndim)
-    return total * _share(parts.start, parts.end, x.shape[dim], count, x.dtype)
+def _nested_parts(shape: Shape, counts: Shape) -> Iterator[_Parts]:
+    """The innermost dim comes first, so that a loop along the next reads neighbouring elements in a step."""
+    loads: Size = 1
+    for dim in range(-1, -1 - len(counts), -1):
+        parts = _parts(dim, shape[dim], counts[dim])
+        yield parts._replace(runs=replace(parts.runs, loads=loads))
+        loads *= parts.runs.taps
+
+
+def _means(x: Value, parts: _Parts) -> Value:
+    dim, total = parts.runs.dim, parts.runs.reduce("sum", lambda tap, n: parts.inside(n, tap(x), 0), x.ndim)
+    return total * _share(parts.start, parts.end, x.shape[dim], total.shape[dim], x.dtype)
 
 
 def _shared_out(dy: Value, dim: int, length: Size) -> Value:
@@ -65,7 +77,7 @@ def _shared_out(dy: Value, dim: int, length: Size) -> Value:
 
     def term(tap: Tap, n: Operand) -> Value:
         share = _share(*_bounds(parts.runs.first + n, length, count), length, count, dy.dtype)
-        return where(parts.holds(n), tap(dy) * share, 0)
+        return parts.inside(n, tap(dy) * share, 0)
 
     return parts.runs.reduce("sum", term, dy.ndim)
 
@@ -100,8 +112,8 @@ def adaptive_avg_pool(op: str, x: Value, counts: Shape) -> Value:
     if even := _even_windows(x.shape, counts):
         return windows.avg_pool(op, x, even, True, None)
     mean = widen(x)
-    for dim, count in enumerate(counts, -len(counts)):
-        mean = _means(mean, dim, count)
+    for parts in _nested_parts(x.shape, counts):
+        mean = _means(mean, parts)
     return convert(mean, x.dtype)
 
 
@@ -123,19 +135,19 @@ def adaptive_max_pool(op: str, x: Value, counts: Shape) -> tuple[Value, Value]:
     place = counter(x.shape[-len(counts)], -len(counts))
     for dim in range(1 - len(counts), 0):
         place = place * x.shape[dim] + counter(x.shape[dim], dim)
-    top, key = widen(x), where(isnan(x), ~place, place)
-    for dim, count in enumerate(counts, -len(counts)):
-        top, key = _maxima(top, key, _parts(dim, x.shape[dim], count))
-    return convert(top, x.dtype), where(key < 0, ~key, key).to(torch.int64)
+    top, key = x, where(isnan(x), ~place, place)
+    for parts in _nested_parts(x.shape, counts):
+        top, key = _maxima(top, key, parts)
+    return top, where(key < 0, ~key, key).to(torch.int64)
 
 
 def _maxima(x: Value, key: Value, parts: _Parts) -> tuple[Value, Value]:
-    top = parts.runs.reduce("amax", lambda tap, n: where(parts.holds(n), tap(x), -math.inf), x.ndim)
+    top = parts.runs.reduce("amax", lambda tap, n: parts.inside(n, tap(x), -math.inf), x.ndim)
 
     def candidate(tap: Tap, n: Operand) -> Value:
-        return where(parts.holds(n) & ~(tap(x) < top), tap(key), _NO_PLACE)
+        return parts.inside(n, where(tap(x) < top, _NO_PLACE, tap(key)), _NO_PLACE)
 
-    return top, parts.runs.reduce("amin", candidate, x.ndim)
+    return convert(top, x.dtype), parts.runs.reduce("amin", candidate, x.ndim)
 
 
 def adaptive_max_pool_backward(dy: Value, places: Value, lengths: Shape) -> Value:

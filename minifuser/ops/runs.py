@@ -16,7 +16,7 @@ from minifuser.ops.pointwise import add, clamp, maximum, minimum, where
 from minifuser.ops.reductions import drop_dims, reduce_dims
 
 MAX_LENGTH = 1 << 30  # places are counted in int32, and a reflection doubles one
-MAX_WRITTEN_OUT = 24  # taps; a longer run is a reduction
+MAX_WRITTEN_OUT = 24  # loads of one element; a longer run is a reduction
 
 _PAIRWISE: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "amax": maximum, "amin": minimum}
 
@@ -61,6 +61,7 @@ class Runs:
     dim: int
     first: Value  # of each, in the source
     taps: Size
+    loads: Size = 1  # that a tap takes, if the source has taps of its own along other dims
 
     @staticmethod
     def covering(dim: int, first: Value, taps: Size, length: Size) -> "Runs":
@@ -70,7 +71,7 @@ class Runs:
 
     def reduce(self, function: str, term: Callable[[Tap, Operand], Value], ndim: int) -> Value:
         """The "sum", "amax" or "amin" of a term for each tap, which gets the tap and its number."""
-        if (is_long := exceeds(self.taps, MAX_WRITTEN_OUT)) == 1:
+        if (is_long := exceeds(self.taps * self.loads, MAX_WRITTEN_OUT)) == 1:
             return self._as_reduction(function, term, ndim)
         total = term(self.tap(0), 0)
         for n in range(1, self.taps if isinstance(self.taps, int) else MAX_WRITTEN_OUT):

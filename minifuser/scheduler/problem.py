@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from minifuser.lowering.arrange import Access, Arrangement
 from minifuser.lowering.body import Body, Scalar
+from minifuser.lowering.gathers import gathering_axes
 from minifuser.lowering.laps import Lap, is_costly, split_laps
 from minifuser.lowering.limits import row_limit
 from minifuser.lowering.online import make_online
@@ -41,9 +42,11 @@ class Traits:
     repeated: int  # the values of each element that more than one lap computes
     carried_bytes: int  # of each element, kept in registers from one lap to another
     scan_bytes: int  # of each element's running totals
+    costly_scan: bool
     row_state_bytes: int  # of the accumulators that one exchange carries
     column_state_bytes: int  # of the accumulators that each column has
     sums_all_groups: bool  # some column sums run over the groups too
+    windowed: bool  # each row gathers all its terms, from places that it computes
     ragged_row_vector: int  # the rows with one limit, if each gathers its terms up to a limit; else 0
 
     @property
@@ -146,16 +149,28 @@ def describe_traits(arrangement: Arrangement) -> Traits:
         repeated=sum(count > 1 for count in computed.values()),
         carried_bytes=sum(max(value.dtype.itemsize, 4) for each in plain_laps for value in each.carried),
         scan_bytes=sum(state_bytes([scan]) for scan in body.scans),
+        costly_scan=any(scan.combiner.costly for scan in body.scans),
         row_state_bytes=max(map(state_bytes, exchanged)),
         column_state_bytes=state_bytes(body.trailing),
         sums_all_groups=any(map(body.sums_all_groups, body.trailing)),
+        windowed=_is_windowed(body),
         ragged_row_vector=_ragged_row_vector(arrangement),
     )
 
 
+def _loads_of_terms(body: Body) -> list[Scalar]:
+    return [x for x in body.large_accesses if x.op == "load" and not body.per_row(x)]
+
+
+def _is_windowed(body: Body) -> bool:
+    loads, stores_terms = _loads_of_terms(body), not all(map(body.per_row, body.stores))
+    return (
+        bool(loads) and not stores_terms and all(gathering_axes(x.operands) >= {*body.columns} for x in loads)
+    )
+
+
 def _ragged_row_vector(arrangement: Arrangement) -> int:
-    body = arrangement.body
-    loads = [x for x in body.large_accesses if x.op == "load" and not body.per_row(x)]
+    loads = _loads_of_terms(body := arrangement.body)
     if not (loads and all(x.operands for x in loads) and body.rows and (limit := row_limit(body))):
         return 0
     full = VECTOR_BYTES // min(x.itemsize for x in loads)

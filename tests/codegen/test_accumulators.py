@@ -59,7 +59,7 @@ def test_nvrtc_gives_every_column_its_identity():
 
 
 def test_no_accumulator_has_default_member_initialisers():
-    names = "Sum PairSum ScaledSum Mean Product Max Min ArgMax Moments ExpSum"
+    names = "Sum PairSum ScaledSum Mean Product Max Min ArgMax Moments ExpSum LogSum"
     structs = re.findall(r"struct [^\n]*{\n(.*?)\n};", helpers_for(names), re.DOTALL)
     accumulators = [body for body in structs if "merge(" in body]
     assert len(accumulators) == len(names.split())

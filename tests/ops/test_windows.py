@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 import minifuser as mf
 from minifuser.ir.reference import evaluate
 from minifuser.ops import adaptive_pools, interpolation, joins, patches
-from tests.support import assert_refused, build, check, check_graph, randn, run, to_device
+from minifuser.scheduler.device import TINY
+from tests.support import assert_refused, build, check, check_graph, check_run, randn, run, to_device
 
 COUNT = int(os.environ.get("MINIFUSER_PROGRAMS", "40")) // 8
 
@@ -156,13 +158,25 @@ def test_a_symbolic_size_scales_as_a_python_float_does():
         assert evaluate(fusion, [torch.ones(1, 1, length)])[0].shape[2] == int(length * 0.7)
 
 
-def test_an_adaptive_maximum_is_where_eagers_is():
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_large_adaptive_windows_take_one_kernel(layout):
+    def pools(ops, x):
+        return ops.adaptive_avg_pool2d(x, (7, 5)), ops.adaptive_max_pool2d(x, (7, 5))
+
+    x = randn(4, 32, 41, 33, dtype=torch.bfloat16).contiguous(memory_format=layout)
+    executor = mf.FusionExecutorCache(build(partial(pools, mf), [x], True), device_model=TINY)
+    check_run(executor, partial(pools, F), [x], launches=2)
+    assert all(segment.bytes_read == x.nbytes for segment in executor.explain([x]).segments)
+
+
+@pytest.mark.parametrize("counts", [(3, 5), (1, 2)])
+def test_an_adaptive_maximum_is_where_eagers_is(counts):
     """At the first of equals, and at the last NaN."""
     choices = torch.tensor([-math.inf] * 8 + [0.0, 1.0, math.nan])
     x = choices[torch.randint(11, (8, 7, 8), generator=torch.Generator().manual_seed(0))]
-    found = run(lambda x: adaptive_pools.adaptive_max_pool("pool", x, (3, 5)), [x])
+    found = run(lambda x: adaptive_pools.adaptive_max_pool("pool", x, counts), [x])
     torch.testing.assert_close(
-        [each.cpu() for each in found], list(F.adaptive_max_pool2d(x, (3, 5), True)), equal_nan=True
+        [each.cpu() for each in found], list(F.adaptive_max_pool2d(x, counts, True)), equal_nan=True
     )
 
 

@@ -202,3 +202,19 @@ template <class T> struct ExpSum {
     total = fma(is_higher ? other.total : total, scale, is_higher ? total : other.total), peak = fmax(peak, other.peak);
   }
 };
+
+// The same for a scan, where each term is a total of its own and so must cost nothing to make. Here the peak carries
+// infinities and NaN. `fmin` drops the NaN that is the gap between equal infinities.
+template <class T> struct LogSum {
+  T peak, total;
+  LogSum() = default;
+  LogSum(T peak, T total = 1) : peak(peak), total(total) {}
+  static LogSum identity() { return {lowest<T>(), 0}; }
+  __forceinline__ void merge(LogSum other) {
+    const T gap = peak - other.peak, scale = ExpSum<T>::decay(fmin(-fabs(gap), T(0)));
+    total = gap > 0 ? fma(other.total, scale, total) : fma(total, scale, other.total), peak = maximum(peak, other.peak);
+  }
+  T value() const {
+    if constexpr (sizeof(T) == 4) return fmaf(quick_log2_of_normal(total), 0.693147181f, peak); else return peak + log(total);
+  }
+};

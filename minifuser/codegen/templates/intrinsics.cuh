@@ -202,3 +202,9 @@ __forceinline__ float quick_log2(float x) {
   asm("lg2.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// The same in one instruction, not four; a subnormal counts as zero.
+__forceinline__ float quick_log2_of_normal(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

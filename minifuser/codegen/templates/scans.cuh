@@ -8,6 +8,8 @@ template <bool REVERSE, class State> __forceinline__ void team_scan(
   static_assert(WARPS == 1 || RUNS * WARPS * SLOTS * sizeof(State) <= MAILBOX_BYTES);
   const auto term = [&](int k, int n) -> State& { return terms[k][REVERSE ? ITEMS * VECTOR - 1 - n : n]; };
   const int warp = REVERSE ? WARPS - 1 - lane / LANES_IN_WARP : lane / LANES_IN_WARP;
+  // A merge with the identity is not free, and the compiler may not leave it out.
+  const auto extend = [](State& total, State more, bool is_empty) { if (is_empty) total = more; else total.merge(more); };
   State* const letters = open_mailbox<State>(turn) + team * ROW_VECTOR;
   State before[RUNS][ROW_VECTOR], totals[RUNS][ROW_VECTOR];
   reset(before);
@@ -20,7 +22,7 @@ template <bool REVERSE, class State> __forceinline__ void team_scan(
     #pragma unroll
     for (int distance = STRIDE; distance < LANES_IN_WARP * STRIDE; distance *= 2) {
       const State other = shuffle_xor(totals[run][k], distance);
-      if (bool(threadIdx.x & distance) != REVERSE) before[run][k].merge(other);
+      if (bool(threadIdx.x & distance) != REVERSE) extend(before[run][k], other, distance == STRIDE);
       totals[run][k].merge(other);
     }
     if (WARPS > 1 && lane % LANES_IN_WARP == 0) letters[(run * WARPS + warp) * SLOTS + k] = totals[run][k];
@@ -33,10 +35,10 @@ template <bool REVERSE, class State> __forceinline__ void team_scan(
     #pragma unroll
     for (int other = 0; other < WARPS; ++other) {
       if (other == warp) earlier = all;
-      all.merge(WARPS > 1 ? letters[(run * WARPS + other) * SLOTS + k] : totals[run][k]);
+      extend(all, WARPS > 1 ? letters[(run * WARPS + other) * SLOTS + k] : totals[run][k], other == 0);
     }
-    before[run][k].merge(earlier);
-    before[run][k].merge(carry[k]);
+    if (WARPS > 1) extend(before[run][k], earlier, LANES_IN_WARP == 1);
+    extend(before[run][k], carry[k], LANES == 1);
     carry[k].merge(all);
     #pragma unroll
     for (int n = run * RUN; n < (run + 1) * RUN; ++n) term(k, n).merge(before[run][k]);

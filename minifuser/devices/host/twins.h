@@ -67,6 +67,7 @@ inline int opaque_choice(bool first, int a, int b) { return first ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_reciprocal(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) : 1 / x; }
 inline float quick_log2(float x) { return log2f(x); }
+inline float quick_log2_of_normal(float x) { return log2f(fabsf(x) < 0x1p-126f ? 0 : x); }
 
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;

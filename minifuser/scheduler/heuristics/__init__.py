@@ -15,6 +15,7 @@ from minifuser.scheduler.heuristics.ragged_rows import ragged_rows
 from minifuser.scheduler.heuristics.rereading import SERIAL_TERMS
 from minifuser.scheduler.heuristics.scanning import scanning
 from minifuser.scheduler.heuristics.sizing import LARGE_BLOCK, MEDIUM_BLOCK, choose_vectors
+from minifuser.scheduler.heuristics.windows import windows
 from minifuser.scheduler.legality import why_illegal
 from minifuser.scheduler.problem import Problem
 from minifuser.scheduler.schedule import Reread, Schedule, Streamed, Tabled, cluster_of
@@ -42,6 +43,8 @@ def pick_schedule(problem: Problem, device: DeviceModel) -> Schedule:
         family = with_column_sums
     elif traits.transposed:
         family = both_ways
+    elif traits.windowed:
+        family = windows
     else:
         family = along_rows if traits.columns_contiguous else across_rows
     return next(each for each in family(problem, device) if why_illegal(each, problem, device) is None)

@@ -44,6 +44,7 @@ from minifuser.lowering.online import make_online
 from minifuser.lowering.padding import pad_runs
 from minifuser.lowering.short_runs import fold_short_run
 from minifuser.lowering.verifier import verify_body
+from minifuser.lowering.zero_padding import drop_zero_padding
 from minifuser.options import Options
 from minifuser.scheduler.device import DeviceModel
 from minifuser.scheduler.legality import why_illegal
@@ -61,7 +62,16 @@ from minifuser.specialize.signature import Signature
 Heuristic: TypeAlias = Callable[[Problem, DeviceModel], Schedule]
 
 REGROUPINGS = (scatter_outputs, split_reductions)  # each is kept unless it moves more bytes
-BODY_PASSES = (factor_sums, merge_axes, fold_short_run, bundle_transposed, fix_bundle, order_axes, pad_runs)
+BODY_PASSES = (
+    factor_sums,
+    merge_axes,
+    fold_short_run,
+    bundle_transposed,
+    fix_bundle,
+    order_axes,
+    pad_runs,
+    drop_zero_padding,
+)
 STATEMENT_PASSES = (
     build_nest,
     split_edges,

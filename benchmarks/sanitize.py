@@ -1,4 +1,4 @@
-"""Runs and checks one small kernel of every schedule kind, for NVIDIA's compute-sanitizer.
+"""Runs and checks a small kernel of each kind of schedule and of scatter, for NVIDIA's compute-sanitizer.
 
     python -m benchmarks.sanitize --compile-only
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
@@ -27,10 +27,32 @@ from minifuser.scheduler.resources import has_owners
 from minifuser.scheduler.schedule import Spans, Streamed
 from minifuser.scheduler.space import legal_schedules
 from minifuser.specialize.signature import Context, describe
-from tests.support import DEVICE, assert_within_contract, build, copy_of, flatten
-from tests.support.schedules import CASES, features
+from tests.support import DEVICE, assert_within_contract, build, copy_of, flatten, randn
+from tests.support.schedules import CASES, features, spelled_out
 
 CANDIDATES = 300  # of each case's thousands of schedules
+
+
+def scatter(op, places, count):
+    """Sums meet at random places, and writes at distinct ones, since torch picks any winner among those."""
+    draw = torch.Generator().manual_seed(count)
+    distinct = torch.randperm(places, generator=draw)[:count]
+    index = torch.randint(places, (count,), generator=draw) if op == "index_add" else distinct
+    return spelled_out(
+        lambda ops, x, index, source: getattr(ops, op)(x, 0, index, source * 2),
+        randn(places, 24),
+        index,
+        randn(count, 24, seed=1),
+    )
+
+
+# These compare, reduce and sort. They may take several kernels, and get the heuristic's schedules.
+SCATTERS = {
+    f"{op} of {count}": scatter(op, places, count)
+    for op in ("index_add", "index_copy")
+    for places, count in ((50, 5), (50, 40), (3000, 2000))
+}
+PROGRAMS = CASES | SCATTERS
 
 
 def tiny_model():
@@ -79,21 +101,25 @@ def main():
     options = parser.parse_args()
     short_runs.MIN_ELEMENTS = 0  # so that these small inputs have bundles
     model = tiny_model()
-    chosen = choose(model)
+    chosen = [*choose(model), *((name, None) for name in SCATTERS)]
     executors = [
         mf.FusionExecutorCache(
-            build(CASES[name][0], CASES[name][2]), heuristic=lambda *_, s=schedule: s, device_model=model
+            build(PROGRAMS[name][0], PROGRAMS[name][2]),
+            heuristic=lambda *args, s=schedule: s or pick_schedule(*args),
+            device_model=model,
         )
         for name, schedule in chosen
     ]
     if options.compile_only:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(mf.FusionExecutorCache.explain, executors, [CASES[name][2] for name, _ in chosen]))
-        print(f"compiled {len(chosen)} kernels")
+            list(
+                pool.map(mf.FusionExecutorCache.explain, executors, [PROGRAMS[name][2] for name, _ in chosen])
+            )
+        print(f"compiled {len(chosen)} programs")
         return
     for (name, schedule), executor in zip(chosen, executors, strict=True):
         print(f"{name}: {schedule}", flush=True)
-        _, formula, inputs = CASES[name]
+        _, formula, inputs = PROGRAMS[name]
         with mf.emulate():
             outputs = executor.runFusionWithInputs(list(map(padded, inputs)))
         # The references come from the CPU, so that the sanitizer sees only our kernels.
@@ -103,7 +129,7 @@ def main():
         )
         for results in zip(outputs, exact, eager, strict=True):
             assert_within_contract(*results, largest_term=16)
-    print(f"{len(chosen)} kernels agree with torch ({DEVICE}); {mf.stats().compiles} were not in the cache")
+    print(f"{len(chosen)} programs agree with torch ({DEVICE}); {mf.stats().compiles} kernels were compiled")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def backend(
     from minifuser.tracing.dynamo.ahead_of_time import compile_ahead_of_time, is_ahead_of_time
     from minifuser.tracing.dynamo.compiling import compile_module
     from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory
+    from minifuser.tracing.dynamo.optimizers import skip_unheard_hint
 
+    skip_unheard_hint()
     options = _with_mode(options, mode or "default")
     resolved, on_cpu = resolve(options), is_emulating()
     has_guards = TracingContext.try_get() is not None  # not for a graph that is passed in by hand

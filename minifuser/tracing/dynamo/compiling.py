@@ -13,11 +13,12 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from minifuser.options import Options
-from minifuser.tracing.aten.absent_gradients import Runner, passing_absent_gradients
+from minifuser.tracing.aten.absent_gradients import Runner
 from minifuser.tracing.aten.aot import aot_options, take_donated_inputs, tracing_aten
 from minifuser.tracing.dynamo import passes, wrappers
 from minifuser.tracing.dynamo.guards import held_tensors
 from minifuser.tracing.dynamo.keys import graph_key
+from minifuser.tracing.dynamo.lean import lean_wrappers
 from minifuser.tracing.dynamo.passes import BackwardPass, Planned
 from minifuser.tracing.dynamo.updates import repair_updates
 
@@ -67,7 +68,7 @@ def trace(
         return forward.runner()
 
     describing: Any = wrappers.describing() if describe else nullcontext([])
-    with tracing_aten(), passing_absent_gradients(), describing as descriptions:
+    with tracing_aten(), lean_wrappers(inputs), describing as descriptions:
         compiled = aot_autograd(**aot_options(compile_graph, on_cpu))(module, inputs)
     return compiled, Traced(descriptions[0], **found) if descriptions else None
 

@@ -18,7 +18,8 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.runtime_wrappers import EffectTokensWrapper
 from torch._inductor.output_code import OutputCode
 
-from minifuser.tracing.aten.absent_gradients import Runner, passing_absent_gradients
+from minifuser.tracing.aten.absent_gradients import Runner
+from minifuser.tracing.dynamo.lean import lean_wrappers
 
 _LISTINGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
 
@@ -66,7 +67,7 @@ def wrap(
         compiled_fw=_loading(description.compiled_fw, forward),
         compiled_bw=backward and _loading(description.compiled_bw, torch._dynamo.disable(backward)),
     )
-    with passing_absent_gradients():
+    with lean_wrappers(inputs):
         boxed = entry.wrap_post_compile(list(inputs), settings, {})
 
     def run(*arguments: Any) -> Any:

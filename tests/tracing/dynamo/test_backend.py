@@ -424,3 +424,11 @@ def test_a_graph_that_is_passed_in_by_hand():
 
     x = values(4, 8, grad=True)
     check_compiled(mf.backend(torch.fx.symbolic_trace(function), [x]), function, [x])
+
+
+def test_a_compiled_optimizer_does_not_import_inductors_compiler(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", None)
+    weight = torch.nn.Parameter(torch.ones(3, device=DEVICE))
+    torch.compile(torch.sum, backend="minifuser")(weight).backward()
+    torch.compile(torch.optim.SGD([weight], lr=0.25, momentum=0.9).step, backend="minifuser")()
+    assert weight.tolist() == [0.75] * 3

@@ -1,6 +1,6 @@
 """A segment: the part of a graph that one kernel computes, if the device has room for it."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +20,7 @@ from minifuser.specialize.facts import Facts
 from minifuser.specialize.signature import Buffer
 
 MIN_ROWS_PER_GROUP = 8  # with fewer, partial sums are about as large as what they sum
+QUICK_BUNDLE = 1 << 15  # elements, that a block reads in about the time of a launch
 UNRELATED = "it shares no tensor with an earlier kernel"
 
 Lowering: TypeAlias = Callable[[ConcreteGraph, Mapping[Node, Buffer], Mapping[Node, Buffer]], Body]
@@ -120,16 +121,20 @@ def _check_trailing(body: Body, spread: _Spread, facts: Facts, device: DeviceMod
 
 def _check_bundle(body: Body, spread: _Spread, facts: Facts, device: DeviceModel) -> None:
     """A block must take whole bundles, which is worth it only if that saves reading their rows again."""
-    _, rows, _ = body.extents
+    (_, rows, width), size, most = body.extents, body.folded[0].extent, MAX_TEAMS
+
+    def is_shared(stores: Iterable[Scalar]) -> bool:
+        return any(map(body.runs_over_bundle, topological(stores)))
 
     def is_large(store: Scalar) -> bool:
         shapes = sorted(spread.get(store, ()), key=str)  # so that the guards are the same in each process
         return not body.per_row(store) or any(facts.less(rows, sizes.product(shape)) for shape in shapes)
 
-    users = filter(is_large, body.stores)
-    if not any(map(body.runs_over_bundle, topological(users))):
-        raise Refusal("it reduces other axes than the kernel does, and no large tensor needs the result")
-    size, most = body.folded[0].extent, MAX_TEAMS
+    if not is_shared(filter(is_large, body.stores)):
+        if not is_shared(spread):
+            raise Refusal("it reduces other axes than the kernel does, and no large tensor needs the result")
+        if facts.less(rows, size * device.sms) and facts.less(QUICK_BUNDLE, size * width):
+            raise Refusal("so few blocks would take all the rows, that a launch of its own is quicker")
     along_rows = [linear_form(x.index).get(body.rows[-1]) == 1 for x in body.large_accesses]
     if facts.less(most, size) and any(along_rows):  # a thread that transposes has room for few rows
         most *= facts.alignment([size], MAX_ROW_VECTOR if all(along_rows) else 2)

@@ -50,12 +50,16 @@ def test_a_product_that_modulates_a_norm_leaves_it_one_kernel():
     assert [group.launches for group in report.groups] == [1]
 
 
-def test_a_norm_of_each_head_leaves_the_product_a_block_for_each_row():
+@pytest.mark.parametrize(
+    ("count", "width", "bundles"), [(16, 2048, [1, 1]), (16, 16, [64]), (4096, 2048, [64])]
+)
+def test_a_norm_of_each_head_joins_the_product_unless_that_idles_the_device(count, width, bundles):
     def heads(x, weight):
-        return F.rms_norm(F.linear(x, weight).view(1, -1, 8), [8])
+        return F.rms_norm(F.linear(x, weight).view(1, count, 64), [64])
 
-    (group,) = mf.explain(heads, values(1, WIDTH), values(32, WIDTH)).groups
-    assert [segment.bundle for segment in group.kernels().segments] == [1, 1]
+    x, weight = (torch.empty(rows, width, device="meta") for rows in (1, count * 64))
+    (group,) = mf.explain(heads, x, weight).groups
+    assert [segment.bundle for segment in group.kernels().segments] == bundles
 
 
 def test_batch_invariance_leaves_one_row_to_the_product_of_many():

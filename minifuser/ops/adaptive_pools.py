@@ -15,7 +15,7 @@ from minifuser.ir.value import Operand, Value, as_value
 from minifuser.ops import windows
 from minifuser.ops.checks import floating, widen
 from minifuser.ops.pointwise import div, isnan, where
-from minifuser.ops.runs import Runs, Tap, counter, either, exceeds
+from minifuser.ops.runs import MAX_WRITTEN_OUT, Runs, Tap, counter, either, exceeds
 from minifuser.ops.twins import differentiated_as
 from minifuser.ops.views import flatten
 
@@ -59,10 +59,11 @@ def _parts(dim: int, length: Size, count: Size) -> _Parts:
 
 
 def _nested_parts(shape: Shape, counts: Shape) -> Iterator[_Parts]:
-    """The innermost dim comes first, so that a loop along the next reads neighbouring elements in a step."""
+    """Only a loop can follow written-out taps in one kernel, so long windows come last. Else the innermost
+    dim comes first, so that each step of a loop reads neighbouring elements."""
     loads: Size = 1
-    for dim in range(-1, -1 - len(counts), -1):
-        parts = _parts(dim, shape[dim], counts[dim])
+    each_dim = (_parts(dim, shape[dim], counts[dim]) for dim in range(-1, -1 - len(counts), -1))
+    for parts in sorted(each_dim, key=lambda x: exceeds(x.runs.taps, MAX_WRITTEN_OUT) == 1):
         yield parts._replace(runs=replace(parts.runs, loads=loads))
         loads *= parts.runs.taps
 
@@ -143,11 +144,12 @@ def adaptive_max_pool(op: str, x: Value, counts: Shape) -> tuple[Value, Value]:
 
 def _maxima(x: Value, key: Value, parts: _Parts) -> tuple[Value, Value]:
     top = parts.runs.reduce("amax", lambda tap, n: parts.inside(n, tap(x), -math.inf), x.ndim)
+    top = convert(top, x.dtype)
 
     def candidate(tap: Tap, n: Operand) -> Value:
         return parts.inside(n, where(tap(x) < top, _NO_PLACE, tap(key)), _NO_PLACE)
 
-    return convert(top, x.dtype), parts.runs.reduce("amin", candidate, x.ndim)
+    return top, parts.runs.reduce("amin", candidate, x.ndim)
 
 
 def adaptive_max_pool_backward(dy: Value, places: Value, lengths: Shape) -> Value:

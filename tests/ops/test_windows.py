@@ -180,6 +180,12 @@ def test_an_adaptive_maximum_is_where_eagers_is(counts):
     )
 
 
+def test_an_adaptive_maximum_of_computed_halves_ties_as_in_eager():
+    x = randn(2, 41, 33, dtype=torch.bfloat16)
+    _, places = run(lambda x: adaptive_pools.adaptive_max_pool("pool", x + 40, (7, 5)), [x])
+    assert torch.equal(places.cpu(), F.adaptive_max_pool2d(x + 40, (7, 5), True)[1])
+
+
 def test_other_forms_of_the_arguments():
     def function(ops, x):
         return [

@@ -142,10 +142,11 @@ def test_a_sum_of_too_many_windows_is_left_to_pytorch():
         (lambda x: F.pad(F.gelu(x), (1, 1, 1, 1), "reflect"), 1),
         (lambda x: F.adaptive_avg_pool2d(x.relu(), 12), 1),
         (lambda x: F.adaptive_avg_pool2d(x, 3), 1),
+        (lambda x: F.adaptive_avg_pool2d(x, (7, 1)), 1),
         (lambda x: F.adaptive_avg_pool2d(F.adaptive_avg_pool2d(x, 14), 5), 2),
         (lambda x: F.interpolate(F.gelu(x), 75, mode="bilinear"), 2),
     ],
-    ids=["no overlap", "few taps", "a loop", "many taps", "heavy"],
+    ids=["no overlap", "few taps", "a loop", "a loop along rows", "many taps", "heavy"],
 )
 def test_what_uneven_windows_would_repeat_too_often_is_stored(function, kernels):
     x = values(1, 2, 32, 32, grad=True)

@@ -4,10 +4,9 @@ Eager skips what only those results reach. A gradient of zeros is not the same: 
 slope, and gives zeros to an input that should get None.
 """
 
-import contextlib
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -138,43 +137,3 @@ def _zeros_like(node: Node) -> Node:
     with fake.fake_mode:
         zeros.meta["val"] = torch.empty_like(fake)
     return zeros
-
-
-@contextlib.contextmanager
-def passing_absent_gradients() -> Iterator[None]:
-    """Open while AOTAutograd compiles a graph whose backward runner is a `Variants`. Its wrapper then passes
-    `Absent` in place of zeros."""
-    known = set(torch.autograd.Function.__subclasses__())
-    yield
-    function: Any
-    for function in set(torch.autograd.Function.__subclasses__()) - known:
-        # The wrapper of a tensor subclass takes each gradient apart, and so needs them all.
-        if function.__name__ == "CompiledFunction" and function.maybe_subclass_metadata is None:
-            _pass_absent(function)
-
-
-def _pass_absent(function: Any) -> None:
-    stock_forward, stock_backward = function.forward, function.backward
-    stock_key = function._compiled_autograd_key
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        return stock_forward(ctx, *inputs)
-
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        if (
-            getattr(function, "boxed_grads_call", False)
-            and len(gradients) == 1
-            and type(gradients[0]) is list
-        ):
-            gradients[0][:] = mark_absent(ctx, gradients[0])
-            return stock_backward(ctx, *gradients)
-        return stock_backward(ctx, *mark_absent(ctx, gradients))
-
-    def key(ctx: Any) -> Any:
-        """Compiled autograd asks for this first, and then traces the whole backward graph."""
-        ctx.set_materialize_grads(True)
-        return stock_key(ctx)
-
-    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
-    function._compiled_autograd_key = staticmethod(key)

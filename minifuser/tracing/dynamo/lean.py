@@ -18,20 +18,22 @@ from torch._C import (
     _has_storage,
     _is_any_autocast_enabled,
 )
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.runtime_wrappers import coerce_to_expected_memory_format
 from torch._functorch._aot_autograd.schemas import OutputType
 
 from minifuser.runtime.lean_autograd import hide_from_dynamo
-from minifuser.tracing.aten.absent_gradients import Runner, passing_absent_gradients
+from minifuser.tracing.aten.absent_gradients import Runner
+from minifuser.tracing.aten.aot_node import mending_nodes
 
 _FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
 
 
 @contextlib.contextmanager
 def lean_wrappers(inputs: Sequence[Any]) -> Iterator[None]:
-    """Open while AOTAutograd wraps a graph with these inputs. It passes absent gradients too."""
-    create, functions = runtime_wrappers._create_runtime_wrapper, []
+    """Open while AOTAutograd wraps a graph with these inputs. It includes `mending_nodes`."""
+    functions: list[Any] = []
 
     def create_lean(compiled: Any, **settings: Any) -> Runner:
         stock: Runner = create(compiled, **settings)
@@ -40,11 +42,13 @@ def lean_wrappers(inputs: Sequence[Any]) -> Iterator[None]:
         functions.append(compiled.__self__)
         return _lean_call(compiled.__self__, stock, settings["indices_of_inps_to_detach"])
 
-    with (
-        mock.patch.object(runtime_wrappers, "_create_runtime_wrapper", create_lean),
-        passing_absent_gradients(),
-    ):
-        yield
+    with compile_lock:  # a saved function is loaded outside it
+        create = runtime_wrappers._create_runtime_wrapper
+        with (
+            mock.patch.object(runtime_wrappers, "_create_runtime_wrapper", create_lean),
+            mending_nodes(),
+        ):
+            yield
     for function in functions:
         function.forward, function.backward = map(staticmethod, (_forward(function), _backward(function)))
         for empty in ("symints", "opaque_objects", "_tensors_no_vc_check"):
@@ -64,6 +68,7 @@ def _is_plain(function: Any) -> bool:
         and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
         and all(x.output_type in _FRESH and issubclass(x.raw_type, Tensor) for x in metadata.output_info)
         and metadata.tensors_saved_for_backwards_with_vc_check_slice == slice(metadata.num_outputs, None)
+        and sum(x.requires_grad for x in metadata.output_info) == len(metadata.subclass_tangent_meta)
         and metadata.grad_enabled_mutation is None
         and not (metadata.dynamic_outputs or metadata.dynamic_saved_tensors_idxs)
         and not (metadata.tokens or metadata.num_backward_tokens)
@@ -74,9 +79,12 @@ def _is_plain(function: Any) -> bool:
 
 def _lean_call(function: Any, stock: Runner, without_gradient: Sequence[int]) -> Runner:
     apply = super(torch.autograd.Function, function).apply
+    is_first = True  # in that call, torch checks that no custom op returns a view
 
     def call(arguments: list[Any]) -> Any:
-        if not is_grad_enabled() or _are_functorch_transforms_active():
+        nonlocal is_first
+        if is_first or not is_grad_enabled() or _are_functorch_transforms_active():
+            is_first = False
             return stock(arguments)
         for position in without_gradient:
             if isinstance(x := arguments[position], Tensor):

@@ -21,8 +21,9 @@ from torch.fx import GraphModule
 
 from minifuser.devices.emulator import is_emulating
 from minifuser.options import Options
-from minifuser.tracing.aten.absent_gradients import Runner, passing_absent_gradients
+from minifuser.tracing.aten.absent_gradients import Runner
 from minifuser.tracing.aten.aot import aot_options, tracing_aten
+from minifuser.tracing.aten.aot_node import mending_nodes
 from minifuser.tracing.dynamo import streams
 from minifuser.tracing.dynamo.guards import guard_equal_numbers, guard_memory, held_tensors
 from minifuser.tracing.dynamo.updates import repair_updates
@@ -39,7 +40,7 @@ def compile_graph(options: Options, module: GraphModule, inputs: Sequence[Any]) 
     graphs = Graphs(is_emulating(), options)
     with (
         tracing_aten(),
-        passing_absent_gradients(),
+        mending_nodes(),
         # As in eager, the backward pass is outside autocast.
         config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),
         # Floats that come from sizes stay Python numbers.

@@ -363,6 +363,18 @@ def test_vmap_inside_and_double_backward():
         torch.autograd.grad(compiled(x).square().sum(), x, create_graph=True)[0].sum().backward()
 
 
+def test_a_gradient_penalty_is_refused_though_no_input_was_saved():
+    def critic(x, weight):
+        return (x.bfloat16() @ weight.bfloat16()).tanh().sum()
+
+    x, weight = values(3, 4, grad=True), values(4, 4, seed=1, grad=True)
+    score = strict(critic)(x * 1, weight * 1)
+    (slope,) = torch.autograd.grad(score, x, create_graph=True)
+    torch.testing.assert_close(slope, torch.autograd.grad(critic(x, weight), x)[0], rtol=0.02, atol=0.02)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(score + slope.square().sum(), weight)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [({"options": {"strikt": True}}, "expected only .*'strict'"), ({"mode": "fastest"}, "no mode")],

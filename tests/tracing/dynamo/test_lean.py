@@ -2,13 +2,18 @@
 
 import cProfile
 import weakref
+from threading import Event, Thread
 
 import pytest
 import torch
+import torch._dynamo  # the wrappers cannot be imported before it
+from torch._functorch import config
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch.testing import assert_close
 
+from minifuser.tracing.dynamo.lean import lean_wrappers
 from tests.support import DEVICE
-from tests.support.tracing import strict, values
+from tests.support.tracing import lenient, strict, values
 
 
 def layer(x, weight):
@@ -85,3 +90,51 @@ def test_saved_tensors_are_checked_and_freed():
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_backward_pass_under_autocast_keeps_the_traced_dtypes():
+    ours, eagers = operands(), operands()
+    layer(*eagers)[1].sum().backward()
+    _, y = strict(layer)(*ours)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y.sum().backward()
+    assert_close([x.grad for x in ours], [x.grad for x in eagers])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="AOTAutograd cannot trace it")
+def test_a_result_that_is_a_view_taken_without_gradients():
+    def logged(x, weight):
+        y = x @ weight
+        with torch.no_grad():
+            flat = y.flatten()
+        return y.square().mean(), flat
+
+    ours, eagers = operands(), operands()
+    found, expected = strict(logged)(*ours), logged(*eagers)
+    assert_close(torch.autograd.grad(found[0], ours), torch.autograd.grad(expected[0], eagers))
+
+
+def test_torch_still_checks_that_a_custom_op_returns_no_view():
+    with torch.library._scoped_library("lean", "DEF") as library:
+        library.define("same(Tensor x) -> Tensor")
+        library.impl("same", lambda x: x, DEVICE.upper())
+        library.impl("same", torch.empty_like, "Meta")
+        compiled = lenient(lambda x, y: x * (torch.ops.lean.same(y) + 1))
+        with config.patch(error_on_custom_op_aliasing=True), pytest.raises(RuntimeError, match="lean::same"):
+            compiled(values(4, grad=True), values(4))
+
+
+def test_threads_that_wrap_graphs_leave_torch_as_it_was():
+    stock, is_inside, has_left = runtime_wrappers._create_runtime_wrapper, Event(), Event()
+
+    def second():
+        with lean_wrappers([]):
+            is_inside.set()
+            has_left.wait()
+
+    with lean_wrappers([]):
+        (thread := Thread(target=second)).start()
+        is_inside.wait(0.1)
+    has_left.set()
+    thread.join()
+    assert runtime_wrappers._create_runtime_wrapper is stock

@@ -1,17 +1,23 @@
 """Any legal schedule gives the right answer."""
 
+from itertools import islice
+
 import pytest
 import torch
 
 import minifuser as mf
-from tests.support import check_run, randn, to_device
+from tests.support import IS_THOROUGH, check_run, randn, to_device
 from tests.support.schedules import CASES, covering_executors
+
+# A quick run takes every schedule of these cases and the first few of the rest, which reaches each feature.
+RUN_IN_FULL = {"forward", "backward_odd", "scans_across_rows", "softmax_long", "pointwise_odd"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_legal_schedules_agree_with_torch(name, any_size):
     fused, formula, inputs = CASES[name]
-    for schedule, executor in covering_executors(fused, inputs, name):
+    count = None if IS_THOROUGH or name in RUN_IN_FULL else 3
+    for schedule, executor in islice(covering_executors(fused, inputs, name), count):
         try:
             check_run(executor, formula, inputs, largest_term=16)
         except (AssertionError, mf.FusionError) as error:
